@@ -1,0 +1,118 @@
+"""Samples with unbiased pathwise gradients.
+
+The gradient in the concentration is implicit: the angle keeps its quantile. The gradient in the
+direction moves the sample by the smallest rotation. Neither is a finite difference at a fixed seed.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Generator, Tensor
+
+from .._geometry import across, expanded, polar, row_dot, unit
+from .._kernels import ops, portable
+from .._precision import cast, precise, widened
+from .rule import Rule, Underivable, is_differentiated
+
+_NO_SECOND_DERIVATIVE = "samples have no second derivative in the concentration or in `natural`"
+
+
+def draw(
+    loc: Tensor, concentration: Tensor, shape: torch.Size, generator: Generator | None
+) -> Tensor:
+    """Samples of shape (*shape, dim) around directions `loc`."""
+    concentration, seed = expanded(concentration, shape), _seed(loc, generator)
+    if not is_differentiated(loc, concentration):
+        return ops.draw(loc, concentration, seed, generator, False)[0]
+    # The pullback reads the tangent off the sample, which half precision would have rounded away.
+    return cast(Draw.apply(widened(loc), concentration, seed, generator)[0], loc.dtype)
+
+
+def draw_natural(natural: Tensor, shape: torch.Size, generator: Generator | None) -> Tensor:
+    """Samples whose gradient in `natural` is right, and bounded, also at and near zero."""
+    if not is_differentiated(natural):
+        return draw(*polar(natural), shape, generator)
+    rows = natural.new_empty(()).expand(shape)  # Carries the shape in a way that vmap extends.
+    sample = DrawNatural.apply(widened(natural), rows, _seed(natural, generator), generator)[0]
+    return cast(sample, natural.dtype)
+
+
+def _seed(like: Tensor, generator: Generator | None) -> Tensor:
+    if generator is None:
+        return torch.randint(2**63 - 1, (), device=like.device)
+    if generator.device.type != like.device.type:
+        raise ValueError(
+            f"generator is on device {generator.device}, but the distribution is on {like.device}"
+        )
+    return torch.randint(2**63 - 1, (), device=like.device, generator=generator)
+
+
+def _drift(concentration: Tensor, half_tangent: Tensor, sample: Tensor) -> Tensor:
+    return ops.angle_drift(concentration.detach(), half_tangent, sample.shape[-1], sample.dtype)
+
+
+class Draw(Rule):
+    tensors = 3
+    keeps_outputs = True
+
+    @staticmethod
+    def forward(
+        loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None
+    ) -> tuple[Tensor, Tensor]:
+        return ops.draw(loc, concentration, seed, generator, True)
+
+    @staticmethod
+    def pullback(
+        grad: Tensor,
+        needs: Sequence[bool],
+        loc: Tensor,
+        concentration: Tensor,
+        seed: Tensor,
+        generator: Generator | None,
+        sample: Tensor,
+        half_tangent: Tensor,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        # The pullback is unbiased at every `loc`, so its own derivative through the sample is
+        # too. Only the drift's derivative in the concentration is missing.
+        drift = _drift(concentration, half_tangent, sample) if needs[1] else None
+        if drift is not None and is_differentiated(concentration):
+            drift = drift + 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
+        backend = ops.pullbacks(grad, sample, loc, half_tangent)
+        grad_loc, grad_k = backend.draw_pullback(grad, sample, loc, half_tangent, drift)
+        return grad_loc if needs[0] else None, grad_k
+
+
+class DrawNatural(Rule):
+    tensors = 3
+    keeps_outputs = True
+
+    @staticmethod
+    def forward(
+        natural: Tensor, rows: Tensor, seed: Tensor, generator: Generator | None
+    ) -> tuple[Tensor, Tensor]:
+        direction, k = polar(natural)
+        return ops.draw(direction, k.expand_as(rows), seed, generator, True)
+
+    @staticmethod
+    def pullback(
+        grad: Tensor,
+        needs: Sequence[bool],
+        natural: Tensor,
+        rows: Tensor,
+        seed: Tensor,
+        generator: Generator | None,
+        sample: Tensor,
+        half_tangent: Tensor,
+    ) -> tuple[Tensor]:
+        direction, k = polar(Underivable.apply(natural, _NO_SECOND_DERIVATIVE))
+        drift = _drift(k.expand_as(rows), half_tangent, sample)
+        grad, x, mu, k = precise(grad), precise(sample), unit(direction), k.unsqueeze(-1)
+        turn, grad_k = portable.draw_pullback(grad, x, mu, half_tangent, drift)
+        assert grad_k is not None
+        # The chain rule gives turn / k, whose noise has no bound near zero. This field moves the
+        # density in the same way, and stays bounded.
+        small = k.clamp(torch.finfo(k.dtype).tiny, 1)
+        exponent = small * row_dot(x, mu)
+        flow = across(across(grad, x), mu) - turn * (exponent + torch.expm1(-exponent)) / small
+        grad_across = torch.where(k < 1, flow / (x.shape[-1] - 1), turn / k.clamp(min=1))
+        return (grad_across + grad_k.unsqueeze(-1) * mu,)

@@ -1,0 +1,103 @@
+"""What all laws on the sphere share."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Generator, Tensor
+from torch.distributions import Distribution
+
+from . import _validation, constraints
+from ._geometry import broadcast_shape, expanded, log_area
+
+
+class SphericalDistribution(Distribution):
+    """A law on the unit vectors of `dim` dimensions.
+
+    Subclasses store their parameters as given, without broadcasting, and cache nothing that is
+    computed from them: a cached value would keep a freed graph, or none.
+    """
+
+    support = constraints.sphere
+    has_rsample = True
+
+    def __init__(self, batch_shape: torch.Size, dim: int, validate_args: bool | None) -> None:
+        # Not `super().__init__`, whose checks of values cannot be compiled or run on `meta`.
+        self._batch_shape = batch_shape
+        self._event_shape = torch.Size([operator.index(dim)])
+        if validate_args is not None:
+            self._validate_args = validate_args
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates: the sphere itself has one dimension less."""
+        return self._event_shape[0]
+
+    def rsample(
+        self, sample_shape: Sequence[int] = (), generator: Generator | None = None
+    ) -> Tensor:
+        """Draw unit vectors with unbiased gradients in the parameters."""
+        return self._draw(torch.Size(sample_shape) + self._batch_shape, generator)
+
+    def sample(
+        self, sample_shape: Sequence[int] = (), generator: Generator | None = None
+    ) -> Tensor:
+        """Draw unit vectors without gradients."""
+        with torch.no_grad():
+            return self.rsample(sample_shape, generator).detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log-density with respect to surface area."""
+        return self._score(value, -log_area(self.dim))
+
+    def log_prob_wrt_uniform(self, value: Tensor) -> Tensor:
+        """The log-density with respect to the uniform law."""
+        return self._score(value, 0.0)
+
+    def entropy(self) -> Tensor:
+        """The differential entropy with respect to surface area."""
+        return expanded(log_area(self.dim) - self._kl_to_uniform(), self._batch_shape)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        batch_shape = torch.Size(batch_shape)
+        if broadcast_shape(self._batch_shape, batch_shape) != batch_shape:
+            raise ValueError(
+                f"batch_shape {tuple(batch_shape)} is no expansion of {tuple(self._batch_shape)}"
+            )
+        new = type(self).__new__(type(self)) if _instance is None else _instance
+        for name, value in self.__dict__.items():
+            setattr(new, name, value)
+        new._batch_shape = batch_shape
+        return new
+
+    def _score(self, value: Tensor, offset: float) -> Tensor:
+        _validation.check_vectors("value", value)
+        if value.size(-1) != self.dim:
+            raise ValueError(
+                f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
+            )
+        shape = _validation.joint_shape(
+            "value and the distribution", value.shape[:-1], self._batch_shape
+        )
+        if self._validate_args:
+            _validation.check_directions("value", value)
+        return expanded(self._log_density(value, offset), shape)
+
+    def _joint_shape(self, other: "SphericalDistribution") -> torch.Size:
+        """The batch shape of a divergence from this law, p, to another, q."""
+        if self.dim != other.dim:
+            raise ValueError(f"p has dimension {self.dim}, but q has dimension {other.dim}")
+        return _validation.joint_shape("p and q", self._batch_shape, other._batch_shape)
+
+    def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
+        """Samples of shape (*shape, dim)."""
+        raise NotImplementedError
+
+    def _log_density(self, value: Tensor, offset: float) -> Tensor:
+        """`offset` plus the log-density with respect to the uniform law; it need only broadcast."""
+        raise NotImplementedError
+
+    def _kl_to_uniform(self) -> Tensor:
+        """The KL divergence to the uniform law; it need only broadcast."""
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The raw computations, which know neither distributions nor autograd."""

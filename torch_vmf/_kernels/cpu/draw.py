@@ -1,0 +1,178 @@
+"""The draw: angles for a block of rows, then normals, scaling and reflection while in cache."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from ..._precision import result_dtype
+from .. import formulas
+from .elementary import exp, hypot, log, sin_cos
+from .launch import Kernel, inlined, loop, reduction
+from .memory import (
+    BLOCK,
+    Pointer,
+    advance,
+    allocate,
+    block_of,
+    find_rows,
+    like,
+    load,
+    narrowed,
+    read_concentrations,
+    release,
+    rows,
+    scalars,
+)
+from .random import fill_normal, philox, uniform
+
+_TILE = 2048  # elements: the normals, `loc` and the output of a tile all stay in the L1 cache
+
+_wood_proposal = inlined(formulas.wood_proposal)
+_sine_and_versine = inlined(formulas.sine_and_versine)
+
+
+def draw(
+    loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None, keep_angle: bool
+) -> tuple[Tensor, Tensor]:
+    shape, dim = concentration.shape, loc.shape[-1]
+    out = loc.new_empty((*shape, dim))
+    angles = loc.new_empty(shape if keep_angle else 0, dtype=torch.float64)
+    # Blocks are what threads share. Their size depends on `dim` alone, so the samples do too.
+    block = min(BLOCK, max(1, 32 * _TILE // dim))
+    total = shape.numel()
+    _draw(
+        -(-total // block),
+        block * (dim + 15),
+        out,
+        angles,
+        int(keep_angle),
+        *rows(loc, shape),
+        *scalars(concentration),
+        seed,
+        total,
+        dim,
+        block,
+        16 // result_dtype(loc.dtype).itemsize,
+    )
+    return out, angles
+
+
+@Kernel
+def _draw(
+    start: int,
+    stop: int,
+    out: Pointer,
+    angles: Pointer,
+    keep_angle: int,
+    loc: Pointer,
+    loc_layout: Pointer,
+    concentration: Pointer,
+    concentration_layout: Pointer,
+    seed: Pointer,
+    total: int,
+    dim: int,
+    block: int,
+    normals_per_counter: int,
+) -> None:
+    k, half_tangent, offsets = block_of(np.float64), block_of(np.float64), block_of(np.int64)
+    tile = max(1, _TILE // dim)
+    z = allocate(load(loc, 0), tile * dim + 4)
+    for first in range(start * block, min(stop * block, total), block):
+        count = min(block, total - first)
+        read_concentrations(k, concentration, concentration_layout, first, count)
+        _draw_half_tangents(half_tangent, k, dim, seed[0], first, count)
+        for i in range(count if keep_angle else 0):
+            angles[first + i] = half_tangent[i]
+        find_rows(offsets, loc_layout, first, count)
+        for row in range(0, count, tile):
+            size, element = min(tile, count - row), (first + row) * dim
+            counters = -(-size * dim // normals_per_counter)
+            fill_normal(z, counters, counters * normals_per_counter // 2, seed[0], element)
+            _place(
+                advance(out, element),
+                z,
+                loc,
+                advance(offsets, row),
+                advance(half_tangent, row),
+                size,
+                dim,
+            )
+    release(z)
+
+
+@loop
+def _draw_half_tangents(
+    out: Pointer, k: Pointer, dim: int, seed: int, first: int, count: int
+) -> None:
+    """tan(theta / 2) by Wood's rejection step, in rounds over the rows still pending."""
+    pending, rejected = block_of(np.int64), block_of(np.int64)
+    b, proposal = block_of(np.float64), block_of(np.float64)
+    m = dim - 1.0
+    for i in range(count):
+        pending[i], b[i] = i, m / (2 * k[i] + hypot(m, 2 * k[i]))
+    power = 2 / (dim - 2.0)  # inf at d = 2, where q is 0
+    attempt = 0
+    while count:
+        for i in range(count):
+            # The 128 bits are shared out as 52 for the turn, 40 for q and 36 for the threshold.
+            one, two = philox(seed, first + pending[i], attempt)
+            sine, cosine = sin_cos((uniform(one) - 0.5) * (math.pi / 2))
+            sine, cosine = (cosine + sine) * math.sqrt(0.5), (cosine - sine) * math.sqrt(0.5)
+            q = exp(power * log(uniform(two >> 24 << 24 | 1 << 23)))
+            square, e = _wood_proposal(b[i], q, math.sqrt(abs(1 - q)), sine, cosine)
+            threshold = uniform(two << 40 | (one & 0xFFF) << 28 | 1 << 27)
+            proposal[i] = math.sqrt(square)
+            rejected[i] = log(threshold) >= m * (log(1 + e) - e)  # NaN passes, and stays NaN
+        left = 0
+        for i in range(count):
+            out[pending[i]] = proposal[i]
+            pending[left], b[left] = pending[i], b[i]
+            left += rejected[i]
+        count, attempt = left, attempt + 1
+
+
+@reduction
+def _sums(z: Pointer, loc: Pointer, dim: int) -> Any:
+    z_z, z_loc, loc_loc = 0.0, 0.0, 0.0
+    for j in range(dim):
+        normal, entry = np.float64(z[j]), np.float64(load(loc, j))
+        z_z += normal * normal
+        z_loc += normal * entry
+        loc_loc += entry * entry
+    return z_z, z_loc, loc_loc
+
+
+@loop
+def _place(
+    out: Pointer,
+    z: Pointer,
+    loc: Pointer,
+    offsets: Pointer,
+    half_tangent: Pointer,
+    count: int,
+    dim: int,
+) -> None:
+    """Turn rows of normals into points at the given angles from `loc`: see `portable._place`."""
+    z_z, z_loc, loc_loc = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    scale, along, head = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    for i in range(count):
+        z[i * dim] = 0
+        head[i] = load(loc, offsets[i])
+    for i in range(count):
+        z_z[i], z_loc[i], loc_loc[i] = _sums(advance(z, i * dim), advance(loc, offsets[i]), dim)
+    for i in range(count):
+        sine, versine = _sine_and_versine(half_tangent[i])
+        over_length = 1 / math.sqrt(loc_loc[i])
+        mu_1, mu_z = head[i] * over_length, z_loc[i] * over_length
+        scale[i] = sine / math.sqrt(z_z[i])
+        along[i] = (1 - versine - scale[i] * mu_z / (1 + abs(mu_1))) * over_length
+        head[i] = (1 - versine) * mu_1 - scale[i] * (-mu_z if mu_1 < 0 else mu_z)
+    for i in range(count):
+        point, normal, centre = advance(out, i * dim), advance(z, i * dim), advance(loc, offsets[i])
+        a, b = like(z[0], scale[i]), like(z[0], along[i])
+        for j in range(dim):
+            point[j] = narrowed(a * normal[j] + b * load(centre, j), out)
+        point[0] = narrowed(head[i], out)

@@ -1,0 +1,195 @@
+"""How kernels reach memory: pointers, scratch space, 16-bit floats and broadcast rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+from torch import Tensor
+
+from .launch import BFLOAT16, FLOAT16, constant, inlined, loop, reduction
+
+Pointer = Any
+
+BLOCK = 256  # Kernels work on this many rows at a time, so that their loops run across rows.
+
+
+@intrinsic
+def advance(typing: Any, pointer: Any, offset: Any) -> Any:
+    """The pointer `offset` elements further on."""
+    return pointer(pointer, types.int64), lambda _, builder, __, a: builder.gep(a[0], [a[1]])
+
+
+@intrinsic
+def reinterpret(typing: Any, value: Any, kind: Any) -> Any:
+    """The same bits as another scalar type, or the same address as a pointer to one."""
+    scalar = kind.instance_type
+    target = types.CPointer(scalar) if isinstance(value, types.CPointer) else scalar
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(target))
+
+    return target(value, kind), generate
+
+
+@intrinsic
+def block_of(typing: Any, kind: Any) -> Any:
+    """Stack space for BLOCK values. The compiler knows that nothing overlaps it."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        space = cgutils.alloca_once(builder, context.get_value_type(kind.instance_type), BLOCK)
+        space.align = 64
+        return space
+
+    return types.CPointer(kind.instance_type)(kind), generate
+
+
+@intrinsic
+def allocate(typing: Any, model: Any, count: Any) -> Any:
+    """Heap space for `count` values of the type of `model`, to be given back with `release`."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        size = builder.mul(args[1], args[1].type(model.bitwidth // 8))
+        return builder.bitcast(context.nrt.allocate(builder, size), args[0].type.as_pointer())
+
+    return types.CPointer(model)(model, types.int64), generate
+
+
+@intrinsic
+def release(typing: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        context.nrt.free(builder, builder.bitcast(args[0], cgutils.voidptr_t))
+        return context.get_dummy_value()
+
+    return types.void(pointer), generate
+
+
+@intrinsic
+def like(typing: Any, model: Any, value: Any) -> Any:
+    """`value` in the type of `model`. Numba would otherwise widen float32 at every constant."""
+    return model(model, value), lambda context, b, _, a: context.cast(b, a[1], value, model)
+
+
+def by_type(choose: Callable[..., Any]) -> Any:
+    """Make a function whose body `choose` picks from the types of its arguments."""
+
+    def function(*args: Any) -> Any:
+        raise NotImplementedError("only kernels can call this")
+
+    overload(function, strict=False, jit_options={"forceinline": True})(choose)
+    return function
+
+
+@inlined
+def _from_float16(bits: Any) -> Any:
+    # Multiplying rebiases the exponent, and normalises subnormals on the way.
+    magnitude = reinterpret(np.uint32((bits & 0x7FFF) << 13), np.float32) * np.float32(2.0**112)
+    magnitude = np.float32(np.nan) if bits & 0x7C00 == 0x7C00 else magnitude
+    return -magnitude if bits & 0x8000 else magnitude
+
+
+@inlined
+def _to_float16(value: Any) -> Any:
+    """Round to nearest even. Samples never overflow, so that case is left out."""
+    magnitude = abs(value)
+    bits = reinterpret(magnitude, np.uint32)
+    normal = np.uint32(bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    # Beside 0.5, float32 has the step of float16's subnormals.
+    subnormal = reinterpret(magnitude + np.float32(0.5), np.uint32) & 0x7FF
+    rounded = np.uint16(subnormal if magnitude < np.float32(2.0**-14) else normal)
+    sign = np.uint16((reinterpret(value, np.uint32) >> 16) & 0x8000)
+    return np.uint16(rounded | sign if value == value else 0x7E00)
+
+
+@inlined
+def _to_bfloat16(value: Any) -> Any:
+    bits = reinterpret(value, np.uint32)
+    rounded = np.int16(np.uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return rounded if value == value else np.int16(0x7FC0)
+
+
+@by_type
+def load(pointer: Any, index: Any) -> Any:
+    """`pointer[index]`, with 16-bit floats widened to float32."""
+    if pointer.dtype == FLOAT16:
+        return lambda pointer, index: _from_float16(pointer[index])
+    if pointer.dtype == BFLOAT16:
+        return lambda pointer, index: reinterpret(np.int32(pointer[index] << 16), np.float32)
+    return lambda pointer, index: pointer[index]
+
+
+@by_type
+def narrowed(value: Any, pointer: Any) -> Any:
+    """`value` as `pointer` stores it."""
+    if pointer.dtype == FLOAT16:
+        return lambda value, pointer: _to_float16(np.float32(value))
+    if pointer.dtype == BFLOAT16:
+        return lambda value, pointer: _to_bfloat16(np.float32(value))
+    return lambda value, pointer: value
+
+
+@reduction
+def squared_length(row: Pointer, dim: int) -> Any:
+    total = 0.0
+    for j in range(dim):
+        total += np.float64(row[j]) * np.float64(row[j])
+    return total
+
+
+def scalars(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The tensor, and the layout from which `find_rows` locates its entries."""
+    return tensor, _layout(tensor.shape, tensor.shape, tensor.stride())
+
+
+def rows(tensor: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """The tensor with dense rows, and the layout of those rows when broadcast to `shape`."""
+    if tensor.stride(-1) != 1:
+        tensor = tensor.contiguous()
+    return tensor, _layout(shape, tensor.shape[:-1], tensor.stride()[:-1])
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(shape: torch.Size, sizes: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    """The number of axes, then each one's size and stride, innermost first and merged if even."""
+    axes: list[int] = []
+    for axis in range(-1, -len(shape) - 1, -1):
+        stride = strides[axis] if axis >= -len(sizes) and sizes[axis] != 1 else 0
+        if axes and stride == axes[-2] * axes[-1]:
+            axes[-2] *= shape[axis]
+        elif shape[axis] != 1:
+            axes += [shape[axis], stride]
+    axes = axes or [1, 0]
+    return constant([len(axes) // 2, *axes], np.int64)
+
+
+@loop
+def find_rows(offsets: Pointer, layout: Pointer, first: int, count: int) -> None:
+    """Write the offsets, in elements, of `count` rows from row `first` on."""
+    size, stride = layout[1], layout[2]
+    outer, inner = first // size, first % size
+    done = 0
+    while done < count:
+        base, rest = inner * stride, outer
+        for axis in range(1, layout[0]):
+            base += rest % layout[2 * axis + 1] * layout[2 * axis + 2]
+            rest //= layout[2 * axis + 1]
+        run = min(size - inner, count - done)
+        for i in range(run):
+            offsets[done + i] = base + i * stride
+        done, outer, inner = done + run, outer + 1, 0
+
+
+@loop
+def read_concentrations(
+    k: Pointer, source: Pointer, layout: Pointer, first: int, count: int
+) -> None:
+    """Copy a block of concentrations to `k`, with NaN for those outside [0, inf)."""
+    offsets = block_of(np.int64)
+    find_rows(offsets, layout, first, count)
+    for i in range(count):
+        value = load(source, offsets[i])
+        k[i] = value if 0 <= value < np.inf else np.nan

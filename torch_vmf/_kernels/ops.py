@@ -1,0 +1,174 @@
+"""The ops that every back end implements, registered with torch so that it can trace and map them.
+
+No op is differentiable: `_autodiff` holds the derivatives. A concentration outside [0, inf) gives
+NaN in its own row. In plain eager mode an op skips torch's dispatcher, which costs as much as a
+small kernel.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.autograd import forward_ad
+
+from .._geometry import broadcast_shape
+from .._precision import precise_dtype, result_dtype
+from . import portable
+from .backends import backend_for
+from .formulas import Term
+
+_library = torch.library.Library("torch_vmf", "DEF")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_plain(*tensors: Tensor) -> bool:
+    """Whether these tensors are just their memory, and nothing traces or transforms the call."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+            return False
+        if tensor.is_meta or tensor.is_neg():
+            return False
+    return True
+
+
+def normalizer(concentration: Tensor, dim: float) -> Tensor:
+    """Every `Term` in the precise dtype, as a table of shape (len(Term), *concentration.shape)."""
+    if is_plain(concentration):
+        return backend_for(concentration).normalizer(concentration, dim)
+    return torch.ops.torch_vmf.normalizer(concentration, float(dim))
+
+
+def draw(
+    loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None, keep_angle: bool
+) -> tuple[Tensor, Tensor]:
+    """One sample for each concentration and, if kept, tan(theta / 2) of its angle from `loc`.
+
+    `loc` may have any length, and broadcasts to the concentration's shape. `seed` is a fresh
+    `torch.randint` from `generator`, which also tells the compiler and vmap that this is random.
+    """
+    if is_plain(loc, concentration, seed):
+        return backend_for(loc).draw(loc, concentration, seed, generator, keep_angle)
+    return torch.ops.torch_vmf.draw(loc, concentration, seed, generator, keep_angle)
+
+
+def angle_drift(
+    concentration: Tensor, half_tangent: Tensor, dim: int, dtype: torch.dtype
+) -> Tensor:
+    """(dtheta/dk) / sin(theta) at a fixed quantile of the angle, to the accuracy of `dtype`.
+
+    The two tensors have one shape. With f the angle's density, holding its CDF fixed gives
+    dtheta/dk = integral of (cos a - A) f(a) / f(theta) from theta to either pole.
+    """
+    if is_plain(concentration, half_tangent):
+        return backend_for(half_tangent).angle_drift(concentration, half_tangent, dim, dtype)
+    return torch.ops.torch_vmf.angle_drift(concentration, half_tangent, dim, dtype)
+
+
+def versine(first: Tensor, second: Tensor) -> Tensor:
+    """1 - cos of the angle between broadcast rows of any length, accurate for small angles."""
+    if is_plain(first, second):
+        return backend_for(first).versine(first, second)
+    return torch.ops.torch_vmf.versine(first, second)
+
+
+def pullbacks(*tensors: Tensor) -> Any:
+    """The back end whose `draw_pullback` and `versine_pullback` suit this backward pass.
+
+    The portable ones are torch operations, so they can be traced, mapped and differentiated again.
+    """
+    return (
+        backend_for(tensors[0]) if not torch.is_grad_enabled() and is_plain(*tensors) else portable
+    )
+
+
+def _register(
+    schema: str, fake: Callable, vmap: Callable, tags: tuple[torch.Tag, ...] = ()
+) -> None:
+    name = _library.define(schema, tags=tags)
+
+    def run(*args: Any) -> Any:
+        return getattr(backend_for(args[0]), name)(*args)
+
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torch_vmf::{name}", fake, lib=_library)
+    torch.library.register_vmap(f"torch_vmf::{name}", vmap, lib=_library)
+
+
+def _mapped_first(tensor: Tensor, axis: int | None, size: int, rank: int = 0) -> Tensor:
+    """A view with vmap's axis in front, followed by at least `rank` others."""
+    tensor = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+    return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+
+
+def _new_precise(like: Tensor, shape: Any) -> Tensor:
+    return like.new_empty(shape, dtype=precise_dtype(like.device))
+
+
+def _fake_draw(loc: Tensor, k: Tensor, seed: Tensor, generator: Any, keep_angle: bool) -> Any:
+    return loc.new_empty((*k.shape, loc.shape[-1])), _new_precise(k, k.shape if keep_angle else 0)
+
+
+def _vmap_draw(
+    info: Any, axes: Any, loc: Tensor, k: Tensor, seed: Tensor, generator: Any, keep_angle: bool
+) -> Any:
+    k = _mapped_first(k, axes[1], info.batch_size)
+    loc = _mapped_first(loc, axes[0], info.batch_size, k.dim())
+    out_axes = (0, 0 if keep_angle else None)
+    if axes[2] is not None:  # randomness="different"
+        return draw(loc, k, seed.sum(axes[2]), generator, keep_angle), out_axes
+
+    # randomness="same": every member starts from the same seed and state of the generator.
+    members = []
+    for member in range(info.batch_size):
+        is_last = member == info.batch_size - 1
+        source = generator if generator is None or is_last else generator.clone_state()
+        devices = [] if loc.is_cpu else [loc.device]
+        with torch.random.fork_rng(devices, enabled=not is_last, device_type=loc.device.type):
+            members.append(draw(loc[member], k[member], seed, source, keep_angle))
+    samples, angles = zip(*members, strict=True)
+    return (torch.stack(samples), torch.stack(angles) if keep_angle else angles[0]), out_axes
+
+
+def _vmap_angle_drift(info: Any, axes: Any, k: Tensor, half_tangent: Tensor, *rest: Any) -> Any:
+    k = _mapped_first(k, axes[0], info.batch_size)
+    return angle_drift(k, _mapped_first(half_tangent, axes[1], info.batch_size), *rest), 0
+
+
+def _fake_versine(first: Tensor, second: Tensor) -> Tensor:
+    shape = broadcast_shape(first.shape[:-1], second.shape[:-1])
+    return first.new_empty(shape, dtype=result_dtype(first.dtype, second.dtype))
+
+
+def _vmap_versine(info: Any, axes: Any, first: Tensor, second: Tensor) -> Any:
+    rank = max(first.dim() - (axes[0] is not None), second.dim() - (axes[1] is not None))
+    first, second = _mapped_first(first, axes[0], 1, rank), _mapped_first(second, axes[1], 1, rank)
+    return versine(first, second), 0
+
+
+_register(
+    "normalizer(Tensor concentration, float dim) -> Tensor",
+    fake=lambda k, dim: _new_precise(k, (len(Term), *k.shape)),
+    vmap=lambda info, axes, k, dim: (normalizer(k, dim), axes[0] + 1),
+)
+_register(
+    "draw(Tensor loc, Tensor concentration, Tensor seed, Generator? generator, bool keep_angle)"
+    " -> (Tensor, Tensor)",
+    fake=_fake_draw,
+    vmap=_vmap_draw,
+    tags=(torch.Tag.nondeterministic_seeded,),
+)
+_register(
+    "angle_drift(Tensor concentration, Tensor half_tangent, int dim, ScalarType dtype) -> Tensor",
+    fake=lambda k, half_tangent, dim, dtype: _new_precise(k, k.shape),
+    vmap=_vmap_angle_drift,
+)
+_register("versine(Tensor first, Tensor second) -> Tensor", _fake_versine, _vmap_versine)

@@ -1,0 +1,36 @@
+"""Which dtype a result has, and which one it is computed in."""
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+# Normalising in bfloat16 rounds the squares, their sum, its root and the quotients. Together they
+# move the length by up to 3 * 2^-8, and measuring it rounds once more.
+UNIT_LENGTH_TOLERANCE = 2**-6
+
+_DEVICES_WITHOUT_FLOAT64 = ("mps",)
+
+
+def result_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """The dtype of log-densities and divergences: the widest given, and float32 at least."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def precise_dtype(device: torch.device) -> torch.dtype:
+    """The widest dtype of a device, for angles, normalisers and other values that cancel."""
+    return torch.float32 if device.type in _DEVICES_WITHOUT_FLOAT64 else torch.float64
+
+
+def precise(tensor: Tensor) -> Tensor:
+    return tensor.to(precise_dtype(tensor.device))
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, without the dispatch where there is nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in float32 if it is in half precision, else as it is."""
+    return cast(tensor, result_dtype(tensor.dtype))

@@ -1,0 +1,129 @@
+"""Checks of arguments, whose errors name the argument and the cause.
+
+Types, shapes and devices are always checked. Values are checked only when validation is on, since
+reading them waits for the device.
+"""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from ._geometry import broadcast_shape
+from ._kernels.ops import is_plain
+from ._precision import FLOAT_DTYPES, result_dtype
+from .constraints import sphere
+
+
+def as_dimension(dim: Any) -> int:
+    if not isinstance(dim, (numbers.Integral, torch.SymInt)) or dim < 2:
+        raise ValueError(f"dim must be an integer of at least 2 (the circle), but is {dim!r}")
+    return operator.index(dim)
+
+
+def check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise ValueError(f"{name} must be float16, bfloat16, float32 or float64, not {dtype}")
+
+
+def check_vectors(name: str, vectors: Any) -> None:
+    if not isinstance(vectors, Tensor):
+        raise ValueError(f"{name} must be a torch.Tensor, not {type(vectors).__name__}")
+    check_dtype(name, vectors.dtype)
+    if vectors.dim() == 0 or vectors.size(-1) < 2:
+        raise ValueError(
+            f"{name} must have a last dimension of at least 2 (the circle), "
+            f"but has shape {tuple(vectors.shape)}"
+        )
+
+
+def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(
+            f"{name} is on device {tensor.device}, but {other_name} is on {other.device}"
+        )
+
+
+def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+    """A floating tensor as it is. Numbers and integers get `dtype`, or float32 at least."""
+    if isinstance(value, Tensor):
+        if value.is_floating_point() or value.is_complex():
+            check_dtype(name, value.dtype)
+            return value
+        return value.to(result_dtype(dtype))
+    if not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
+        raise ValueError(f"{name} must be a torch.Tensor or a number, not {type(value).__name__}")
+    return torch.full((), float(value), dtype=result_dtype(dtype), device=device)
+
+
+def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size:
+    if first == second:
+        return first
+    try:
+        return broadcast_shape(first, second)
+    except ValueError as error:
+        raise ValueError(f"{names} do not match: their {error}") from None
+
+
+def refuse_column(loc: Tensor, concentration: Tensor) -> None:
+    """A `Linear(h, 1)` head yields a column, which would broadcast to a silent (B, B) batch."""
+    if loc.dim() == 2 and loc.shape[0] > 1 and concentration.shape == (loc.shape[0], 1):
+        raise ValueError(
+            f"concentration is a column of shape {tuple(concentration.shape)} beside loc of shape "
+            f"{tuple(loc.shape)}, which would pair every concentration with every direction. Pass "
+            "concentration.squeeze(-1) for one in each row, or loc[None] for every pairing."
+        )
+
+
+def check_parameters(loc: Tensor, concentration: Tensor) -> None:
+    """Waits for the device once, unless it has to explain a failure."""
+    if not _has_values(loc):
+        return
+    k = concentration.detach()
+    in_range = (k >= 0) & (k < math.inf)
+    if _all(sphere.check(loc.detach()) & in_range):
+        return
+    check_directions("loc", loc)
+    if not _all(in_range):
+        found = _first_failure(k, in_range)
+        raise ValueError(f"concentration must be finite and not negative or NaN{found}")
+
+
+def check_directions(name: str, vectors: Tensor) -> None:
+    if not _has_values(vectors):
+        return
+    is_unit = sphere.check(vectors.detach())
+    if not _all(is_unit):
+        found = _first_failure(vectors.detach().norm(dim=-1), is_unit, "a length of ")
+        raise ValueError(
+            f"{name} must hold unit vectors in its last dimension{found}. Normalise finite, "
+            f"non-zero vectors with torch.nn.functional.normalize({name}, dim=-1)."
+        )
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    if _has_values(tensor) and not _all(finite := tensor.detach().isfinite()):
+        raise ValueError(f"{name} must be finite{_first_failure(tensor, finite)}")
+
+
+def _has_values(tensor: Tensor) -> bool:
+    if is_plain(tensor):
+        return True
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def _all(condition: Tensor) -> bool:
+    return bool(torch._is_all_true(condition))  # Unlike `all`, this can be read under vmap.
+
+
+def _first_failure(values: Tensor, valid: Tensor, label: str = "") -> str:
+    if not is_plain(values):
+        return ""
+    index = tuple((~valid).nonzero()[0].tolist())
+    return f", but has {label}{values[index].item():.6g}" + (f" at index {index}" if index else "")
