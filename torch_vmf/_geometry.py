@@ -1,12 +1,12 @@
 """Shapes, lengths and areas, in plain differentiable torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ._precision import precise, precise_dtype
+from ._precision import least_square, precise
 
 
 def log_area(dim: int) -> float:
@@ -60,16 +60,43 @@ def across(vector: Tensor, direction: Tensor) -> Tensor:
     return vector - row_dot(vector, direction) * direction
 
 
-def contract(first: Tensor, second: Tensor, shape: Sequence[int]) -> Tensor:
-    """`(first * second).sum_to_size(shape)`, as a matrix product: the product is never stored."""
+def as_matrices(
+    first: Tensor, second: Tensor, shape: Sequence[int]
+) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """Batches of matrices A and B, and a function that turns A B' into `contract`'s result."""
     rank = max(first.dim(), second.dim())
-    padded = [1] * (rank - len(shape)) + list(shape)
-    kept = [axis for axis in range(rank) if padded[axis] != 1]
-    first_axes, second_axes = (list(range(rank - t.dim(), rank)) for t in (first, second))
-    if precise_dtype(first.device) == torch.float64:  # which autocast leaves alone
-        return torch.einsum(first, first_axes, second, second_axes, kept).reshape(shape)
+    one, two, target = ([1] * (rank - len(s)) + list(s) for s in (first.shape, second.shape, shape))
+    summed = [axis for axis in range(rank) if target[axis] == 1]
+    left = [axis for axis in range(rank) if target[axis] != 1 and two[axis] == 1]
+    right = [axis for axis in range(rank) if target[axis] != 1 and one[axis] == 1]
+    shared = [axis for axis in range(rank) if axis not in summed + left + right]
+    order = shared + left + right + summed
+
+    def arrange(tensor: Tensor, sizes: list[int], own: list[int]) -> Tensor:
+        merged = [math.prod([sizes[axis] for axis in axes]) for axes in (shared, own, summed)]
+        return tensor.reshape(sizes).permute(order).reshape(merged)
+
+    def restore(product: Tensor) -> Tensor:
+        product = product.reshape([target[axis] for axis in order])
+        return product.permute([order.index(axis) for axis in range(rank)]).reshape(shape)
+
+    return arrange(first, one, left), arrange(second, two, right), restore
+
+
+def contract(first: Tensor, second: Tensor, shape: Sequence[int]) -> Tensor:
+    """`(first * second).sum_to_size(shape)`, for factors that agree on the axes that are summed.
+
+    A product that would outgrow its factors and the result is never stored. `einsum` does the
+    same, but cannot take batched gradients.
+    """
+    size = math.prod(broadcast_shape(first.shape, second.shape))
+    if size <= first.numel() or size <= second.numel() or size <= math.prod(shape):
+        return (first * second).sum_to_size(shape)
+    first, second, restore = as_matrices(first, second, shape)
+    if first.dtype == torch.float64:  # which autocast leaves alone
+        return restore(first @ second.transpose(1, 2))
     with torch.autocast(first.device.type, enabled=False):
-        return torch.einsum(first, first_axes, second, second_axes, kept).reshape(shape)
+        return restore(first @ second.transpose(1, 2))
 
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
@@ -90,8 +117,7 @@ def polar(vector: Tensor, shortest: float = 0.0) -> tuple[Tensor, Tensor]:
     That is below `shortest`, or where its squares underflow. Such rows get no gradient.
     """
     squared = precise(vector).square().sum(-1)
-    limits = torch.finfo(squared.dtype)
-    short = squared < max(shortest**2, limits.tiny / limits.eps)
+    short = squared < max(shortest**2, least_square(squared.dtype))
     axis = first_axis(vector.shape[-1], vector.dtype, vector.device)
     lengths = squared.masked_fill(short, 1).sqrt().masked_fill(short, 0)
     return torch.where(short.unsqueeze(-1), axis, vector), lengths

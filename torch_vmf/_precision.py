@@ -22,6 +22,11 @@ def precise_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in _DEVICES_WITHOUT_FLOAT64 else torch.float64
 
 
+def least_square(dtype: torch.dtype) -> float:
+    """Below this, a sum of squares may have lost digits to underflow."""
+    return torch.finfo(dtype).tiny / torch.finfo(dtype).eps
+
+
 def precise(tensor: Tensor) -> Tensor:
     return tensor.to(precise_dtype(tensor.device))
 

@@ -85,7 +85,7 @@ def check_parameters(loc: Tensor, concentration: Tensor) -> None:
         return
     k = concentration.detach()
     in_range = (k >= 0) & (k < math.inf)
-    if _all(sphere.check(loc.detach()) & in_range):
+    if torch._is_all_true(sphere.check(loc.detach())) & torch._is_all_true(in_range):
         return
     check_directions("loc", loc)
     if not _all(in_range):

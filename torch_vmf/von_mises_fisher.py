@@ -9,7 +9,7 @@ from torch.distributions.constraints import Constraint, nonnegative
 from torch.nn.functional import pad
 
 from . import _validation, constraints
-from ._autodiff import Normalizer, Term, draw, draw_natural, versine
+from ._autodiff import Normalizer, Term, draw, versine
 from ._base import SphericalDistribution
 from ._geometry import dot, expanded, polar, unit
 from ._precision import cast, precise, result_dtype
@@ -117,8 +117,6 @@ class VonMisesFisher(SphericalDistribution):
         return torch.where(diagonal, self.variance.unsqueeze(-1), outer)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        if self._concentration is None:
-            return draw_natural(self._vector, shape, generator)
         return draw(self._vector, self._concentration, shape, generator)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:

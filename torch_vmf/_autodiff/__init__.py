@@ -1,7 +1,7 @@
 """The ops with their derivatives. Each order of derivative is right, or raises."""
 
-from .draw import draw, draw_natural
+from .draw import draw
 from .normalizer import Normalizer, Term
 from .versine import versine
 
-__all__ = ["Normalizer", "Term", "draw", "draw_natural", "versine"]
+__all__ = ["Normalizer", "Term", "draw", "versine"]

@@ -18,23 +18,16 @@ _NO_SECOND_DERIVATIVE = "samples have no second derivative in the concentration 
 
 
 def draw(
-    loc: Tensor, concentration: Tensor, shape: torch.Size, generator: Generator | None
+    loc: Tensor, concentration: Tensor | None, shape: torch.Size, generator: Generator | None
 ) -> Tensor:
-    """Samples of shape (*shape, dim) around directions `loc`."""
-    concentration, seed = expanded(concentration, shape), _seed(loc, generator)
-    if not is_differentiated(loc, concentration):
-        return ops.draw(loc, concentration, seed, generator, False)[0]
+    """Samples of shape (*shape, dim). Without a concentration, `loc` is the natural parameter."""
+    natural, seed = concentration is None, _seed(loc, generator)
+    k = expanded(loc.new_ones(()) if concentration is None else concentration, shape)
+    if not is_differentiated(loc, k):
+        return ops.draw(loc, k, seed, generator, natural, False)[0]
     # The pullback reads the tangent off the sample, which half precision would have rounded away.
-    return cast(Draw.apply(widened(loc), concentration, seed, generator)[0], loc.dtype)
-
-
-def draw_natural(natural: Tensor, shape: torch.Size, generator: Generator | None) -> Tensor:
-    """Samples whose gradient in `natural` is right, and bounded, also at and near zero."""
-    if not is_differentiated(natural):
-        return draw(*polar(natural), shape, generator)
-    rows = natural.new_empty(()).expand(shape)  # Carries the shape in a way that vmap extends.
-    sample = DrawNatural.apply(widened(natural), rows, _seed(natural, generator), generator)[0]
-    return cast(sample, natural.dtype)
+    sample, _ = (DrawNatural if natural else Draw).apply(widened(loc), k, seed, generator)
+    return cast(sample, loc.dtype)
 
 
 def _seed(like: Tensor, generator: Generator | None) -> Tensor:
@@ -59,7 +52,7 @@ class Draw(Rule):
     def forward(
         loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None
     ) -> tuple[Tensor, Tensor]:
-        return ops.draw(loc, concentration, seed, generator, True)
+        return ops.draw(loc, concentration, seed, generator, False, True)
 
     @staticmethod
     def pullback(
@@ -83,29 +76,30 @@ class Draw(Rule):
 
 
 class DrawNatural(Rule):
+    """Its gradient is right, and bounded, also at and near zero. `ones` gives the batch shape."""
+
     tensors = 3
     keeps_outputs = True
 
     @staticmethod
     def forward(
-        natural: Tensor, rows: Tensor, seed: Tensor, generator: Generator | None
+        natural: Tensor, ones: Tensor, seed: Tensor, generator: Generator | None
     ) -> tuple[Tensor, Tensor]:
-        direction, k = polar(natural)
-        return ops.draw(direction, k.expand_as(rows), seed, generator, True)
+        return ops.draw(natural, ones, seed, generator, True, True)
 
     @staticmethod
     def pullback(
         grad: Tensor,
         needs: Sequence[bool],
         natural: Tensor,
-        rows: Tensor,
+        ones: Tensor,
         seed: Tensor,
         generator: Generator | None,
         sample: Tensor,
         half_tangent: Tensor,
     ) -> tuple[Tensor]:
         direction, k = polar(Underivable.apply(natural, _NO_SECOND_DERIVATIVE))
-        drift = _drift(k.expand_as(rows), half_tangent, sample)
+        drift = _drift(k.expand_as(ones), half_tangent, sample)
         grad, x, mu, k = precise(grad), precise(sample), unit(direction), k.unsqueeze(-1)
         turn, grad_k = portable.draw_pullback(grad, x, mu, half_tangent, drift)
         assert grad_k is not None

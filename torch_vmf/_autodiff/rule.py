@@ -106,7 +106,9 @@ def _functions(rule: type[Rule]) -> tuple[type[Function], type[Function]]:
 
         # Torch turns forward mode off in here, which would silently zero a jvp of this jvp.
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
+            primals = [
+                forward_ad.unpack_dual(tensor, level=0).primal for tensor in ctx.saved_tensors
+            ]
             transpose = torch.func.vjp(linear, torch.zeros(shape, dtype=dtype, device=device))[1]
             (tangent,) = transpose(given)
         return (tangent, *[None] * ctx.extras) if ctx.extras else tangent

@@ -18,7 +18,7 @@ class Versine(Rule):
 
     @staticmethod
     def forward(first: Tensor, second: Tensor) -> Tensor:
-        return ops.versine(first, second)
+        return ops.versine(first, second).detach()  # Forward mode refuses an output that is a view.
 
     @staticmethod
     def pullback(

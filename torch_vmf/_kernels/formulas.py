@@ -36,14 +36,15 @@ def horner_step(
 def debye_moments(
     v: Real, k: Real, r: Real, q0: Real, q1: Real, q2: Real, q3: Real
 ) -> tuple[Real, Real, Real, Real]:
-    """Spread, gap, slope and bend at a high order, from r = hypot(v, k) and Q at p = v / r.
+    """Spread, excess, slope and bend at a high order, from r = hypot(v, k) and Q at p = v / r.
 
     With w = r - v and P = 1 + (p - 1) Q, Debye's expansion is
 
         L = w - v log1p(w / 2v) - log1p(w / v) / 2 + log P(p).
 
     These are its derivatives, through dp/dk = -p k / r^2. With D = p d/dp, m_n is D^n P / P and
-    g_n is D^n (1/2 + m_1).
+    g_n is D^n (1/2 + m_1). The excess is k (1 - A) - (v + 1/2), which tends to 0 as k grows:
+    carrying 1 - A itself down to d = 2 would multiply its error by 49.
     """
     over_r, over_sum = 1 / r, 1 / (v + r)
     p, over_r2 = v * over_r, over_r * over_r
@@ -57,20 +58,21 @@ def debye_moments(
     h1 = 4 * p * p * (g0 + g1) - g1 - g2 * (1 - p * p)
 
     spread = over_sum - g0 * over_r2
-    gap = (v + v * v / (r + k)) * over_sum + k * over_r * over_r * g0
+    excess = m1 * (1 - p * p) - 0.5 * p * p - v * v / (r + k)
     slope = p * over_sum - h0 * over_r2
     bend = ((2 * h0 + h1) * over_r2 - p * (v + 2 * r) * over_sum * over_sum) * over_r2
-    return spread, gap, slope, bend
+    return spread, excess, slope, bend
 
 
 def recur_down(
-    v: Real, k: Real, spread: Real, gap: Real, slope: Real, bend: Real
+    v: Real, k: Real, spread: Real, excess: Real, slope: Real, bend: Real
 ) -> tuple[Real, Real, Real, Real]:
-    """Spread, gap, slope and bend at order v - 1, from A_{v-1} = k / (2v + k A_v)."""
+    """Spread, excess, slope and bend at order v - 1, from A_{v-1} = k / (2v + k A_v)."""
     lower = 1 / (2 * v + k * (k * spread))
     lower_slope = (2 * v - k * (k * slope)) * lower * lower
     lower_bend = -((2 * slope + k * (k * bend)) * lower + 2 * lower_slope * (spread + slope))
-    return lower, (2 * v - k * gap) * lower, lower_slope, lower_bend * lower
+    rest = v - 0.5 - excess  # 2v - k (1 - A_v)
+    return lower, -excess - rest * rest * lower, lower_slope, lower_bend * lower
 
 
 def wood_proposal(b: Real, q: Real, r: Real, sine: Real, cosine: Real) -> tuple[Real, Real]:

@@ -48,16 +48,23 @@ def normalizer(concentration: Tensor, dim: float) -> Tensor:
 
 
 def draw(
-    loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None, keep_angle: bool
+    loc: Tensor,
+    concentration: Tensor,
+    seed: Tensor,
+    generator: Generator | None,
+    natural: bool,
+    keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
     """One sample for each concentration and, if kept, tan(theta / 2) of its angle from `loc`.
 
-    `loc` may have any length, and broadcasts to the concentration's shape. `seed` is a fresh
-    `torch.randint` from `generator`, which also tells the compiler and vmap that this is random.
+    `loc` may have any length, and broadcasts to the concentration's shape. With `natural`, that
+    length multiplies the concentration, and a `loc` of zero stands for the first axis. `seed` is a
+    fresh `torch.randint` from `generator`, which also tells the compiler and vmap that this is
+    random.
     """
     if is_plain(loc, concentration, seed):
-        return backend_for(loc).draw(loc, concentration, seed, generator, keep_angle)
-    return torch.ops.torch_vmf.draw(loc, concentration, seed, generator, keep_angle)
+        return backend_for(loc).draw(loc, concentration, seed, generator, natural, keep_angle)
+    return torch.ops.torch_vmf.draw(loc, concentration, seed, generator, natural, keep_angle)
 
 
 def angle_drift(
@@ -113,18 +120,27 @@ def _new_precise(like: Tensor, shape: Any) -> Tensor:
     return like.new_empty(shape, dtype=precise_dtype(like.device))
 
 
-def _fake_draw(loc: Tensor, k: Tensor, seed: Tensor, generator: Any, keep_angle: bool) -> Any:
+def _fake_draw(
+    loc: Tensor, k: Tensor, seed: Tensor, generator: Any, natural: bool, keep_angle: bool
+) -> Any:
     return loc.new_empty((*k.shape, loc.shape[-1])), _new_precise(k, k.shape if keep_angle else 0)
 
 
 def _vmap_draw(
-    info: Any, axes: Any, loc: Tensor, k: Tensor, seed: Tensor, generator: Any, keep_angle: bool
+    info: Any,
+    axes: Any,
+    loc: Tensor,
+    k: Tensor,
+    seed: Tensor,
+    generator: Any,
+    natural: bool,
+    keep_angle: bool,
 ) -> Any:
     k = _mapped_first(k, axes[1], info.batch_size)
     loc = _mapped_first(loc, axes[0], info.batch_size, k.dim())
     out_axes = (0, 0 if keep_angle else None)
     if axes[2] is not None:  # randomness="different"
-        return draw(loc, k, seed.sum(axes[2]), generator, keep_angle), out_axes
+        return draw(loc, k, seed.sum(axes[2]), generator, natural, keep_angle), out_axes
 
     # randomness="same": every member starts from the same seed and state of the generator.
     members = []
@@ -133,7 +149,7 @@ def _vmap_draw(
         source = generator if generator is None or is_last else generator.clone_state()
         devices = [] if loc.is_cpu else [loc.device]
         with torch.random.fork_rng(devices, enabled=not is_last, device_type=loc.device.type):
-            members.append(draw(loc[member], k[member], seed, source, keep_angle))
+            members.append(draw(loc[member], k[member], seed, source, natural, keep_angle))
     samples, angles = zip(*members, strict=True)
     return (torch.stack(samples), torch.stack(angles) if keep_angle else angles[0]), out_axes
 
@@ -160,8 +176,8 @@ _register(
     vmap=lambda info, axes, k, dim: (normalizer(k, dim), axes[0] + 1),
 )
 _register(
-    "draw(Tensor loc, Tensor concentration, Tensor seed, Generator? generator, bool keep_angle)"
-    " -> (Tensor, Tensor)",
+    "draw(Tensor loc, Tensor concentration, Tensor seed, Generator? generator, bool natural,"
+    " bool keep_angle) -> (Tensor, Tensor)",
     fake=_fake_draw,
     vmap=_vmap_draw,
     tags=(torch.Tag.nondeterministic_seeded,),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Generator, Tensor
 
-from .._geometry import across, contract, dot, is_pairwise, length, row_dot, unit
+from .._geometry import across, contract, dot, is_pairwise, length, polar, row_dot, unit
 from .._precision import precise, precise_dtype, result_dtype
 from . import formulas
 from .debye import expansion
@@ -27,29 +27,28 @@ def normalizer(concentration: Tensor, dim: float) -> Tensor:
     q = (torch.zeros_like(k),) * 4
     for coefficient in coefficients:
         q = formulas.horner_step(p, coefficient, *q)
-    spread, gap, slope, bend = formulas.debye_moments(v, k, r, *q)
+    spread, excess, slope, bend = formulas.debye_moments(v, k, r, *q)
 
     # Each step down adds log1p(k A / 2v) to L. `growth` is expm1 of that sum, and `shrink` is its
     # exp(-sum) times (1 + w / 2v)^steps, which neither overflows nor leaves large logs to cancel.
     growth, shrink = torch.zeros_like(k), torch.ones_like(k)
     for step in range(steps):
         growth = growth + (1 + growth) * k * k * spread / (2 * (v - step))
-        spread, gap, slope, bend = formulas.recur_down(v - step, k, spread, gap, slope, bend)
+        spread, excess, slope, bend = formulas.recur_down(v - step, k, spread, excess, slope, bend)
         shrink = shrink * (2 * v + w) * spread * ((v - step) / v)
     stretch = torch.log1p(w / (2 * v))
     rest = torch.log1p(w / v) / 2 - torch.log1p(-w / r * q[0])
     log_partition = w - v * stretch - rest + torch.log1p(growth)
     log_peak = v * (k + w) / (r + k) + (v - steps) * stretch + rest + torch.log(shrink)
 
-    diffuse = gap > 0.5
+    ratio, gap = k * spread, (v - steps + 0.5 + excess) / k
+    diffuse = ratio < 0.5
     terms = {
         Term.LOG_PARTITION: torch.where(diffuse, log_partition, k - log_peak),
         Term.LOG_PEAK: torch.where(diffuse, k - log_partition, log_peak),
-        Term.KL_TO_UNIFORM: torch.where(
-            diffuse, k * k * spread - log_partition, log_peak - k * gap
-        ),
-        Term.RATIO: torch.where(diffuse, k * spread, 1 - gap),
-        Term.GAP: torch.where(diffuse, 1 - k * spread, gap),
+        Term.KL_TO_UNIFORM: torch.where(diffuse, k * ratio - log_partition, log_peak - k * gap),
+        Term.RATIO: torch.where(diffuse, ratio, 1 - gap),
+        Term.GAP: torch.where(diffuse, 1 - ratio, gap),
         Term.SPREAD: spread,
         Term.SLOPE: slope,
         Term.BEND: bend,
@@ -58,7 +57,12 @@ def normalizer(concentration: Tensor, dim: float) -> Tensor:
 
 
 def draw(
-    loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None, keep_angle: bool
+    loc: Tensor,
+    concentration: Tensor,
+    seed: Tensor,
+    generator: Generator | None,
+    natural: bool,
+    keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
     """Uses `generator` and not `seed`, because reading a seed would wait for the device."""
     shape, dim = concentration.shape, loc.shape[-1]
@@ -70,9 +74,13 @@ def draw(
     rows = max(1, max(_LEAST_SCRATCH_BYTES, out.numel() // 4) // scratch_per_row)
     loc = loc.expand_as(out)
     for chunk in _chunks(shape, rows):
-        k = _nan_outside_range(concentration[chunk])
+        centre, k = _distinct_rows(loc[chunk]), concentration[chunk]
+        if natural:
+            centre, strength = polar(centre)
+            k = k * strength
+        k = _nan_outside_range(k)
         half_tangent = _draw_half_tangent(k.reshape(-1), dim, tries, generator).view(k.shape)
-        _place(out[chunk], loc[chunk], half_tangent, generator)
+        _place(out[chunk], centre, half_tangent, generator)
         if keep_angle:
             angles[chunk] = half_tangent
     return out, angles
@@ -158,6 +166,11 @@ def _chunks(shape: torch.Size, rows: int) -> Iterator[tuple[int | slice, ...]]:
             yield (*outer, slice(start, start + step))
 
 
+def _distinct_rows(vectors: Tensor) -> Tensor:
+    """Undo `expand`."""
+    return vectors[tuple(slice(None) if stride else slice(1) for stride in vectors.stride()[:-1])]
+
+
 def _draw_half_tangent(k: Tensor, dim: int, tries: int, generator: Generator | None) -> Tensor:
     """tan(theta / 2) for each concentration."""
     eps = torch.finfo(k.dtype).eps
@@ -198,8 +211,7 @@ def _place(out: Tensor, loc: Tensor, half_tangent: Tensor, generator: Generator 
     z[..., 0] = 0
     z[..., 1].masked_fill_(z[..., 1] == 0, 2**-30)  # At d = 2 a zero would leave no direction.
 
-    distinct = tuple(slice(None) if stride else slice(1) for stride in loc.stride()[:-1])
-    mu = unit(loc[distinct]).to(dtype)
+    mu = unit(loc).to(dtype)
     mu_1, mu_z = precise(mu[..., :1]), precise(row_dot(z, mu))
     sine, versine = formulas.sine_and_versine(half_tangent.unsqueeze(-1))
     scale, cosine = sine / precise(row_dot(z, z)).sqrt(), 1 - versine

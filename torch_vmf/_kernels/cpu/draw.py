@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from ..._precision import result_dtype
+from ..._precision import least_square, result_dtype
 from .. import formulas
 from .elementary import exp, hypot, log, sin_cos
 from .launch import Kernel, inlined, loop, reduction
@@ -25,17 +25,24 @@ from .memory import (
     release,
     rows,
     scalars,
+    squared_length,
 )
 from .random import fill_normal, philox, uniform
 
 _TILE = 2048  # elements: the normals, `loc` and the output of a tile all stay in the L1 cache
+_LEAST_SQUARE = least_square(torch.float64)
 
 _wood_proposal = inlined(formulas.wood_proposal)
 _sine_and_versine = inlined(formulas.sine_and_versine)
 
 
 def draw(
-    loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None, keep_angle: bool
+    loc: Tensor,
+    concentration: Tensor,
+    seed: Tensor,
+    generator: Generator | None,
+    natural: bool,
+    keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
     shape, dim = concentration.shape, loc.shape[-1]
     out = loc.new_empty((*shape, dim))
@@ -49,6 +56,7 @@ def draw(
         out,
         angles,
         int(keep_angle),
+        int(natural),
         *rows(loc, shape),
         *scalars(concentration),
         seed,
@@ -67,6 +75,7 @@ def _draw(
     out: Pointer,
     angles: Pointer,
     keep_angle: int,
+    natural: int,
     loc: Pointer,
     loc_layout: Pointer,
     concentration: Pointer,
@@ -83,10 +92,15 @@ def _draw(
     for first in range(start * block, min(stop * block, total), block):
         count = min(block, total - first)
         read_concentrations(k, concentration, concentration_layout, first, count)
+        find_rows(offsets, loc_layout, first, count)
+        strength = 0.0
+        for i in range(count if natural else 0):
+            if i == 0 or offsets[i] != offsets[i - 1]:
+                strength = math.sqrt(squared_length(advance(loc, offsets[i]), dim))
+            k[i] *= strength
         _draw_half_tangents(half_tangent, k, dim, seed[0], first, count)
         for i in range(count if keep_angle else 0):
             angles[first + i] = half_tangent[i]
-        find_rows(offsets, loc_layout, first, count)
         for row in range(0, count, tile):
             size, element = min(tile, count - row), (first + row) * dim
             counters = -(-size * dim // normals_per_counter)
@@ -99,6 +113,7 @@ def _draw(
                 advance(half_tangent, row),
                 size,
                 dim,
+                _LEAST_SQUARE if natural else 0.0,
             )
     release(z)
 
@@ -154,19 +169,29 @@ def _place(
     half_tangent: Pointer,
     count: int,
     dim: int,
+    least: float,
 ) -> None:
-    """Turn rows of normals into points at the given angles from `loc`: see `portable._place`."""
+    """Turn rows of normals into points at the given angles from `loc`: see `portable._place`.
+
+    A `loc` whose squared length is below `least` stands for the first axis.
+    """
     z_z, z_loc, loc_loc = block_of(np.float64), block_of(np.float64), block_of(np.float64)
     scale, along, head = block_of(np.float64), block_of(np.float64), block_of(np.float64)
     for i in range(count):
-        z[i * dim] = 0
-        head[i] = load(loc, offsets[i])
-    for i in range(count):
-        z_z[i], z_loc[i], loc_loc[i] = _sums(advance(z, i * dim), advance(loc, offsets[i]), dim)
+        z[i * dim], head[i] = 0, load(loc, offsets[i])
+        z_z[i], z_loc[i], loc_loc[i] = 0.0, 0.0, 0.0
+    for j in range(0, dim, _TILE):  # Summing long rows in parts keeps their length 1 to rounding.
+        for i in range(count):
+            part = _sums(advance(z, i * dim + j), advance(loc, offsets[i] + j), min(_TILE, dim - j))
+            z_z[i], z_loc[i], loc_loc[i] = (
+                z_z[i] + part[0],
+                z_loc[i] + part[1],
+                loc_loc[i] + part[2],
+            )
     for i in range(count):
         sine, versine = _sine_and_versine(half_tangent[i])
-        over_length = 1 / math.sqrt(loc_loc[i])
-        mu_1, mu_z = head[i] * over_length, z_loc[i] * over_length
+        over_length = 0.0 if loc_loc[i] < least else 1 / math.sqrt(loc_loc[i])
+        mu_1, mu_z = 1.0 if loc_loc[i] < least else head[i] * over_length, z_loc[i] * over_length
         scale[i] = sine / math.sqrt(z_z[i])
         along[i] = (1 - versine - scale[i] * mu_z / (1 + abs(mu_1))) * over_length
         head[i] = (1 - versine) * mu_1 - scale[i] * (-mu_z if mu_1 < 0 else mu_z)

@@ -136,7 +136,8 @@ def narrowed(value: Any, pointer: Any) -> Any:
 def squared_length(row: Pointer, dim: int) -> Any:
     total = 0.0
     for j in range(dim):
-        total += np.float64(row[j]) * np.float64(row[j])
+        entry = np.float64(load(row, j))
+        total += entry * entry
     return total
 
 

@@ -44,7 +44,7 @@ def _normalizer(
     k, r, p = block_of(np.float64), block_of(np.float64), block_of(np.float64)
     w, correction = block_of(np.float64), block_of(np.float64)
     growth, shrink = block_of(np.float64), block_of(np.float64)
-    # These hold Q and its derivatives first, then spread, gap, slope and bend.
+    # These hold Q and its derivatives first, then spread, excess, slope and bend.
     a, b = block_of(np.float64), block_of(np.float64)
     c, d = block_of(np.float64), block_of(np.float64)
     v, steps, degree = debye[0], int(debye[1]), int(debye[2])
@@ -76,9 +76,10 @@ def _normalizer(
             log_peak = v * (k[i] + w[i]) / (r[i] + k[i]) + (v - steps) * stretch + rest
             growth[i], shrink[i] = log_partition, log_peak + log(shrink[i])
         for i in range(count):
-            out, ratio, gap = advance(table, first + i), k[i] * a[i], b[i]
+            out = advance(table, first + i)
+            ratio, gap = k[i] * a[i], (v - steps + 0.5 + b[i]) / k[i]
             log_partition, log_peak = growth[i], shrink[i]
-            if gap > 0.5:
+            if ratio < 0.5:
                 log_peak, gap, kl = k[i] - log_partition, 1 - ratio, k[i] * ratio - log_partition
             else:
                 log_partition, ratio, kl = k[i] - log_peak, 1 - gap, log_peak - k[i] * gap

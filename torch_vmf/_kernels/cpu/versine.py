@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._geometry import broadcast_shape, is_pairwise
+from ..._geometry import as_matrices, broadcast_shape, is_pairwise
 from ..._precision import cast, result_dtype
 from .launch import Kernel, reduction
 from .memory import BLOCK, Pointer, advance, block_of, find_rows, like, rows, squared_length
@@ -29,26 +29,19 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _pairwise(first: Tensor, second: Tensor, shape: torch.Size) -> Tensor:
-    """Arrange the rows as (batch, n, dim) and (batch, m, dim), and compare all n with all m."""
-    rank, dim, dtype = len(shape), first.shape[-1], first.dtype
-    first, second = (t[(None,) * (rank + 1 - t.dim())] for t in (first, second))
-    shared = [axis for axis in range(rank) if first.shape[axis] == second.shape[axis]]
-    left = [axis for axis in range(rank) if first.shape[axis] > second.shape[axis]]
-    right = [axis for axis in range(rank) if first.shape[axis] < second.shape[axis]]
-    order = shared + left + right
-    batch, n, m = (math.prod(shape[axis] for axis in axes) for axes in (shared, left, right))
+    dtype = first.dtype
     if torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"):  # type: ignore[attr-defined]
         first, second = first.double(), second.double()
-    first = first.permute(*order, rank).reshape(batch, n, dim).contiguous()
-    second = second.permute(*order, rank).reshape(batch, m, dim).contiguous()
+    first, second, restore = as_matrices(first.detach(), second.detach(), (*shape, 1))
+    first, second = first.contiguous(), second.contiguous()
+    (batch, n, dim), m = first.shape, second.shape[1]
 
     out = first.new_empty((batch, n, m))
-    torch.bmm(first.detach(), second.detach().mT, out=out)  # Autocast leaves `out=` calls alone.
+    torch.bmm(first, second.mT, out=out)  # Autocast leaves `out=` calls alone.
     scales = second.new_empty((batch, m), dtype=torch.float64)
     _inverse_lengths(batch * m, dim / 4, scales, second, dim)
     _from_products(batch * n, (dim + m) / 4, out, first, second, scales, n, m, dim)
-    out = out.view([shape[axis] for axis in order])
-    return out.permute([order.index(axis) for axis in range(rank)]).to(dtype).contiguous()
+    return restore(out).squeeze(-1).to(dtype).contiguous()
 
 
 @reduction
