@@ -26,15 +26,15 @@ def bessel_ratio(dim: int, concentration: Tensor | float) -> Tensor:
     dim = _validation.as_dimension(dim)
     k = _validation.as_scalars("concentration", concentration, torch.get_default_dtype(), None)
     infinite = k == math.inf
-    ratio = Normalizer(k.masked_fill(infinite, 0), dim)(Term.RATIO, result_dtype(k.dtype))
+    ratio = Normalizer(k.masked_fill(infinite, 0), dim, result_dtype(k.dtype))(Term.RATIO)
     return ratio.masked_fill(infinite, 1)
 
 
 def log_bessel_i(order: float, x: Tensor | float) -> Tensor:
     """log I_order(x), for a real number `order` >= 0.
 
-    >>> log_bessel_i(383, torch.tensor(50.0))  # I itself is 1e-288
-    tensor(-664.5374)
+    >>> log_bessel_i(383, torch.tensor(50.0))  # I itself underflows in float32
+    tensor(-664.5369)
     """
     if not isinstance(order, numbers.Real) or not 0 <= order < math.inf:
         raise ValueError(f"order must be a finite number that is not negative, but is {order!r}")

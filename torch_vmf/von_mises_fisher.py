@@ -123,7 +123,7 @@ class VonMisesFisher(SphericalDistribution):
         _validation.check_same_device("value", value, "the distribution", self._vector)
         dtype = result_dtype(self._dtype, value.dtype)
         loc, k = self._polar()
-        peak = Normalizer(k, self.dim)(Term.LOG_PEAK, dtype) + offset
+        peak = Normalizer(k, self.dim, dtype)(Term.LOG_PEAK) + offset
         loc = cast(loc, dtype) if dtype == torch.float64 else loc
         density = torch.addcmul(peak, cast(k, dtype), versine(value, loc), value=-1)
         if self._concentration is None:
@@ -133,7 +133,7 @@ class VonMisesFisher(SphericalDistribution):
         return density
 
     def _kl_to_uniform(self) -> Tensor:
-        return self._normalizer()(Term.KL_TO_UNIFORM, self._dtype)
+        return self._normalizer(self._dtype)(Term.KL_TO_UNIFORM)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -152,11 +152,12 @@ class VonMisesFisher(SphericalDistribution):
             return polar(self._vector, shortest)
         return self._vector, self._concentration
 
-    def _normalizer(self) -> Normalizer:
+    def _normalizer(self, dtype: torch.dtype | None = None) -> Normalizer:
         """The normaliser as a smooth function of the parameters."""
         if self._concentration is None:
-            return Normalizer(precise(self._vector).square().sum(-1) / 2, self.dim, squared=True)
-        return Normalizer(self._concentration, self.dim)
+            half_square = precise(self._vector).square().sum(-1) / 2
+            return Normalizer(half_square, self.dim, dtype, squared=True)
+        return Normalizer(self._concentration, self.dim, dtype)
 
     def _precise_natural(self) -> Tensor:
         if self._concentration is None:
@@ -179,7 +180,7 @@ def _sum_before(values: Tensor) -> Tensor:
 @register_kl(SphericalUniform, VonMisesFisher)
 def _kl_uniform_vmf(p: SphericalUniform, q: VonMisesFisher) -> Tensor:
     shape = p._joint_shape(q)
-    return expanded(q._normalizer()(Term.LOG_PARTITION, result_dtype(p.dtype, q._dtype)), shape)
+    return expanded(q._normalizer(result_dtype(p.dtype, q._dtype))(Term.LOG_PARTITION), shape)
 
 
 @register_kl(VonMisesFisher, VonMisesFisher)

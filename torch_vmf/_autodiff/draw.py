@@ -11,9 +11,11 @@ from torch import Generator, Tensor
 
 from .._geometry import across, expanded, polar, row_dot, unit
 from .._kernels import ops, portable
+from .._kernels.formulas import Source
 from .._precision import cast, precise, widened
 from .rule import Rule, Underivable, is_differentiated
 
+_CONCENTRATION, _NATURAL, _HALF_TANGENT = map(int, Source)
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in the concentration or in `natural`"
 
 
@@ -24,10 +26,18 @@ def draw(
     natural, seed = concentration is None, _seed(loc, generator)
     k = expanded(loc.new_ones(()) if concentration is None else concentration, shape)
     if not is_differentiated(loc, k):
-        return ops.draw(loc, k, seed, generator, natural, False)[0]
+        return ops.draw(loc, k, seed, generator, _NATURAL if natural else _CONCENTRATION, False)[0]
     # The pullback reads the tangent off the sample, which half precision would have rounded away.
     sample, _ = (DrawNatural if natural else Draw).apply(widened(loc), k, seed, generator)
     return cast(sample, loc.dtype)
+
+
+def place(loc: Tensor, half_tangent: Tensor, generator: Generator | None) -> Tensor:
+    """A point for each tan(theta / 2), at that angle from `loc` in a uniform direction."""
+    seed = _seed(loc, generator)
+    if not is_differentiated(loc, half_tangent):
+        return ops.draw(loc, half_tangent, seed, generator, _HALF_TANGENT, False)[0]
+    return cast(Place.apply(widened(loc), half_tangent, seed, generator)[0], loc.dtype)
 
 
 def _seed(like: Tensor, generator: Generator | None) -> Tensor:
@@ -52,7 +62,7 @@ class Draw(Rule):
     def forward(
         loc: Tensor, concentration: Tensor, seed: Tensor, generator: Generator | None
     ) -> tuple[Tensor, Tensor]:
-        return ops.draw(loc, concentration, seed, generator, False, True)
+        return ops.draw(loc, concentration, seed, generator, _CONCENTRATION, True)
 
     @staticmethod
     def pullback(
@@ -65,13 +75,15 @@ class Draw(Rule):
         sample: Tensor,
         half_tangent: Tensor,
     ) -> tuple[Tensor | None, Tensor | None]:
-        # The pullback is unbiased at every `loc`, so its own derivative through the sample is
-        # too. Only the drift's derivative in the concentration is missing.
-        drift = _drift(concentration, half_tangent, sample) if needs[1] else None
-        if drift is not None and is_differentiated(concentration):
-            drift = drift + 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
-        backend = ops.pullbacks(grad, sample, loc, half_tangent)
-        grad_loc, grad_k = backend.draw_pullback(grad, sample, loc, half_tangent, drift)
+        args = grad, sample, loc, concentration, half_tangent
+        if backend := ops.fused_pullbacks(*args):
+            grad_loc, grad_k = backend.draw_pullback(*args, _CONCENTRATION, needs[1])
+        else:
+            # The pullback is unbiased at every `loc`, so its own derivative through the sample is
+            # too. Only the drift's derivative in the concentration is missing.
+            guard = 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
+            drift = _drift(concentration, half_tangent, sample) + guard if needs[1] else None
+            grad_loc, grad_k = portable.draw_cotangents(grad, sample, loc, half_tangent, drift)
         return grad_loc if needs[0] else None, grad_k
 
 
@@ -85,7 +97,7 @@ class DrawNatural(Rule):
     def forward(
         natural: Tensor, ones: Tensor, seed: Tensor, generator: Generator | None
     ) -> tuple[Tensor, Tensor]:
-        return ops.draw(natural, ones, seed, generator, True, True)
+        return ops.draw(natural, ones, seed, generator, _NATURAL, True)
 
     @staticmethod
     def pullback(
@@ -101,7 +113,7 @@ class DrawNatural(Rule):
         direction, k = polar(Underivable.apply(natural, _NO_SECOND_DERIVATIVE))
         drift = _drift(k.expand_as(ones), half_tangent, sample)
         grad, x, mu, k = precise(grad), precise(sample), unit(direction), k.unsqueeze(-1)
-        turn, grad_k = portable.draw_pullback(grad, x, mu, half_tangent, drift)
+        turn, grad_k = portable.draw_cotangents(grad, x, mu, half_tangent, drift)
         assert grad_k is not None
         # The chain rule gives turn / k, whose noise has no bound near zero. This field moves the
         # density in the same way, and stays bounded.
@@ -110,3 +122,30 @@ class DrawNatural(Rule):
         flow = across(across(grad, x), mu) - turn * (exponent + torch.expm1(-exponent)) / small
         grad_across = torch.where(k < 1, flow / (x.shape[-1] - 1), turn / k.clamp(min=1))
         return (grad_across + grad_k.unsqueeze(-1) * mu,)
+
+
+class Place(Rule):
+    tensors = 3
+    keeps_outputs = True
+
+    @staticmethod
+    def forward(
+        loc: Tensor, half_tangent: Tensor, seed: Tensor, generator: Generator | None
+    ) -> tuple[Tensor, Tensor]:
+        return ops.draw(loc, half_tangent, seed, generator, _HALF_TANGENT, False)
+
+    @staticmethod
+    def pullback(
+        grad: Tensor,
+        needs: Sequence[bool],
+        loc: Tensor,
+        half_tangent: Tensor,
+        seed: Tensor,
+        generator: Generator | None,
+        sample: Tensor,
+        _: Tensor,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        args = grad, sample, loc, half_tangent, half_tangent
+        backend = ops.fused_pullbacks(*args) or portable
+        grad_loc, grad_log = backend.draw_pullback(*args, _HALF_TANGENT, needs[1])
+        return grad_loc if needs[0] else None, None if grad_log is None else grad_log / half_tangent

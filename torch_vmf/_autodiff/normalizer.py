@@ -7,58 +7,57 @@ from torch import Tensor
 
 from .._kernels import ops
 from .._kernels.formulas import Term
-from .rule import Rule
+from .._precision import precise_dtype
+from .rule import Rule, is_differentiated
+
+# The terms whose derivative is another term: in k, and in k^2 / 2.
+_DERIVATIVES: tuple[dict[int, Term], dict[int, Term]] = (
+    {
+        Term.LOG_PARTITION: Term.RATIO,
+        Term.LOG_PEAK: Term.GAP,
+        Term.KL_TO_UNIFORM: Term.KL_SLOPE,
+        Term.RATIO: Term.SLOPE,
+    },
+    {Term.LOG_PARTITION: Term.SPREAD, Term.KL_TO_UNIFORM: Term.SLOPE, Term.SLOPE: Term.BEND},
+)
 
 
 class Normalizer:
     """The terms at one dimension, as functions of k or, with `squared`, of k^2 / 2.
 
-    The second form stays smooth where a natural parameter passes through zero.
+    The second form stays smooth where a natural parameter passes through zero. Terms come in
+    `dtype`, which is the precise one by default.
     """
 
     def __init__(
-        self, argument: Tensor, dim: float, squared: bool = False, table: Tensor | None = None
+        self, argument: Tensor, dim: float, dtype: torch.dtype | None = None, squared: bool = False
     ) -> None:
-        if table is None:
-            fixed = argument.detach()
-            table = ops.normalizer((2 * fixed).sqrt() if squared else fixed, dim)
-        self.argument, self.dim, self.squared, self.table = argument, dim, squared, table
+        k = (2 * argument.detach()).sqrt() if squared else argument.detach()
+        self.table = ops.normalizer(k, dim, dtype or precise_dtype(k.device))
+        self.argument, self.dim, self.squared = argument, dim, squared
 
-    def __call__(self, term: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A `Term`, by default in the precise dtype."""
-        constants = int(term), self.dim, self.squared, dtype or self.table.dtype
-        return NormalizerTerm.apply(self.argument, self.table, *constants)
+    def __call__(self, term: Term) -> Tensor:
+        return NormalizerTerm.apply(self.argument, self.table, int(term), self.dim, self.squared)
 
     def elongation(self) -> Tensor:
         """(A' - A/k) / k^2, the spread's derivative in k^2 / 2, in a form that does not cancel.
 
         It follows from 1 / spread = d + k A_{d+2}.
         """
-        above = Normalizer(self.argument, self.dim + 2, self.squared)
+        above = Normalizer(self.argument, self.dim + 2, squared=self.squared)
         return -self(Term.SPREAD).square() * (above(Term.SPREAD) + above(Term.SLOPE))
 
-    def derivative(self, term: int) -> Tensor:
-        if not self.squared:
-            if term == Term.LOG_PARTITION:
-                return self(Term.RATIO)
-            if term == Term.LOG_PEAK:
-                return self(Term.GAP)
-            if term == Term.RATIO:
-                return self(Term.SLOPE)
-            if term == Term.GAP:
-                return -self(Term.SLOPE)
-            return self.argument * self._derivative_in_square(term)
-        return self._derivative_in_square(term)
-
-    def _derivative_in_square(self, term: int) -> Tensor:
-        if term == Term.KL_TO_UNIFORM:
-            return self(Term.SLOPE)
-        if term == Term.LOG_PARTITION:
-            return self(Term.SPREAD)
+    def composite_derivative(self, term: int) -> Tensor:
+        """The derivative of a term that `_DERIVATIVES` lacks."""
+        k = self.argument
         if term == Term.SPREAD:
-            return self.elongation()
-        if term == Term.SLOPE:
-            return self(Term.BEND)
+            return self.elongation() if self.squared else k * self.elongation()
+        if term == Term.GAP and not self.squared:
+            return -self(Term.SLOPE)
+        if term == Term.SLOPE and not self.squared:
+            return k * self(Term.BEND)
+        if term == Term.KL_SLOPE and not self.squared:
+            return self(Term.SLOPE) + k * (k * self(Term.BEND))
         raise NotImplementedError(
             "this derivative needs the third derivative of the Bessel ratio in the concentration, "
             "and torch_vmf has only the first two"
@@ -69,10 +68,8 @@ class NormalizerTerm(Rule):
     tensors = 2
 
     @staticmethod
-    def forward(
-        argument: Tensor, table: Tensor, term: int, dim: float, squared: bool, dtype: torch.dtype
-    ) -> Tensor:
-        return table[term].to(dtype, copy=True)
+    def forward(argument: Tensor, table: Tensor, term: int, dim: float, squared: bool) -> Tensor:
+        return torch.select_copy(table, 0, term)
 
     @staticmethod
     def pullback(
@@ -83,6 +80,10 @@ class NormalizerTerm(Rule):
         term: int,
         dim: float,
         squared: bool,
-        dtype: torch.dtype,
     ) -> tuple[Tensor]:
-        return (grad * Normalizer(argument, dim, squared, table).derivative(term),)
+        row = _DERIVATIVES[squared].get(term)
+        if row is None:
+            return (grad * Normalizer(argument, dim, squared=squared).composite_derivative(term),)
+        if is_differentiated(argument):
+            return (grad * NormalizerTerm.apply(argument, table, int(row), dim, squared),)
+        return (grad * table[row],)

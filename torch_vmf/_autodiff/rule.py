@@ -1,6 +1,6 @@
 """One derivative rule, written once, that serves autograd, `torch.func` and `torch.compile`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -29,7 +29,7 @@ class Rule:
 
     tensors: ClassVar[int]
     keeps_outputs: ClassVar[bool] = False
-    eager: ClassVar[type[Function]]
+    apply_eagerly: ClassVar[Callable[..., Any]]
     general: ClassVar[type[Function]]
 
     @staticmethod
@@ -49,7 +49,7 @@ class Rule:
             if torch.is_grad_enabled():
                 for tensor in tensors:
                     if tensor.requires_grad:
-                        return cls.eager.apply(*args)
+                        return cls.apply_eagerly(*args)
             return cls.forward(*args)
         if torch.compiler.is_dynamo_compiling():
             from .dynamo import apply_opaquely
@@ -59,7 +59,9 @@ class Rule:
 
     def __init_subclass__(cls) -> None:
         RULES[cls.__name__] = cls
-        cls.eager, cls.general = _functions(cls)
+        eager, cls.general = _functions(cls)
+        # `Function.apply` first prepares for transforms, which `is_plain` has ruled out.
+        cls.apply_eagerly = super(Function, eager).apply  # type: ignore[misc]
 
 
 def _functions(rule: type[Rule]) -> tuple[type[Function], type[Function]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._kernels import ops
+from .._kernels import ops, portable
 from .rule import Rule
 
 
@@ -24,7 +24,7 @@ class Versine(Rule):
     def pullback(
         grad: Tensor, needs: Sequence[bool], first: Tensor, second: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
-        pull = ops.pullbacks(grad, first, second).versine_pullback
+        pull = (ops.fused_pullbacks(grad, first, second) or portable).versine_pullback
         return (
             pull(grad, first, second) if needs[0] else None,
             pull(grad, second, first) if needs[1] else None,

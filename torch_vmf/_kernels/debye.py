@@ -5,9 +5,11 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-_LOWEST_ORDER = 24  # From here up, _TERMS terms are exact to float64.
+import torch
+
 _TERMS = 12
-_NEGLIGIBLE = 1e-22
+# For each dtype: the lowest order at which _TERMS terms are exact, and a negligible coefficient.
+_LIMITS = {torch.float64: (24, 1e-22), torch.float32: (10, 1e-13)}
 
 
 class Expansion(NamedTuple):
@@ -23,16 +25,17 @@ class Expansion(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def expansion(dim: float) -> Expansion:
+def expansion(dim: float, dtype: torch.dtype) -> Expansion:
+    lowest_order, negligible = _LIMITS[dtype]
     wanted = dim / 2 - 1
-    steps = max(0, math.ceil(_LOWEST_ORDER - wanted))
+    steps = max(0, math.ceil(lowest_order - wanted))
     order = wanted + steps
     total = [
         math.fsum(u[power] * order**-term for term, u in enumerate(_polynomials()))
         for power in range(3 * _TERMS)
     ]
     quotient = [math.fsum(total[power:]) / math.fsum(total) for power in range(1, len(total))]
-    while len(quotient) > 1 and abs(quotient[-1]) < _NEGLIGIBLE:
+    while len(quotient) > 1 and abs(quotient[-1]) < negligible:
         quotient.pop()
     return Expansion(order, steps, tuple(reversed(quotient)))
 

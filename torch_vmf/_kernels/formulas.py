@@ -14,7 +14,7 @@ Real = Any  # a tensor or a scalar
 
 
 class Term(IntEnum):
-    """The rows of the normaliser's table. None can be had from the others without cancellation."""
+    """The rows of the normaliser's table. Each is computed in a form that does not cancel."""
 
     LOG_PARTITION = 0  # L
     LOG_PEAK = 1  # k - L: the log-density at the mode, with respect to the uniform law
@@ -24,6 +24,15 @@ class Term(IntEnum):
     SPREAD = 5  # A / k: the variance in any direction across the mode
     SLOPE = 6  # A': the variance along the mode
     BEND = 7  # A'' / k
+    KL_SLOPE = 8  # k A'
+
+
+class Source(IntEnum):
+    """Where a draw gets each row's angle from, given that row's parameter."""
+
+    CONCENTRATION = 0  # the von Mises-Fisher law with this concentration
+    NATURAL = 1  # the same, times the length of `loc`; a `loc` of zero stands for the first axis
+    HALF_TANGENT = 2  # the parameter is tan(theta / 2) itself
 
 
 def horner_step(
@@ -110,7 +119,7 @@ def quarter_angle_node(u: Real) -> tuple[Real, Real, Real]:
     return 2 * s * c, 2 * s * s, 4 * scale
 
 
-def concentration_cotangent(
+def parameter_cotangent(
     drift: Real, sine: Real, versine: Real, grad_x: Real, grad_mu: Real, x_mu: Real
 ) -> Real:
     """grad . dx/dk for a sample x around mu, from the three dot products of grad, x and mu.

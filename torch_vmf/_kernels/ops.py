@@ -6,6 +6,7 @@ small kernel.
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from torch.autograd import forward_ad
 
 from .._geometry import broadcast_shape
 from .._precision import precise_dtype, result_dtype
-from . import portable
 from .backends import backend_for
 from .formulas import Term
 
@@ -40,31 +40,30 @@ def is_plain(*tensors: Tensor) -> bool:
     return True
 
 
-def normalizer(concentration: Tensor, dim: float) -> Tensor:
-    """Every `Term` in the precise dtype, as a table of shape (len(Term), *concentration.shape)."""
+def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
+    """Every `Term` in float32 or float64, as a table of shape (len(Term), *concentration.shape)."""
     if is_plain(concentration):
-        return backend_for(concentration).normalizer(concentration, dim)
-    return torch.ops.torch_vmf.normalizer(concentration, float(dim))
+        return backend_for(concentration).normalizer(concentration, dim, dtype)
+    return torch.ops.torch_vmf.normalizer(concentration, float(dim), dtype)
 
 
 def draw(
     loc: Tensor,
-    concentration: Tensor,
+    parameter: Tensor,
     seed: Tensor,
     generator: Generator | None,
-    natural: bool,
+    source: int,
     keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
-    """One sample for each concentration and, if kept, tan(theta / 2) of its angle from `loc`.
+    """One sample for each parameter and, if kept, tan(theta / 2) of its angle from `loc`.
 
-    `loc` may have any length, and broadcasts to the concentration's shape. With `natural`, that
-    length multiplies the concentration, and a `loc` of zero stands for the first axis. `seed` is a
-    fresh `torch.randint` from `generator`, which also tells the compiler and vmap that this is
-    random.
+    `source` is a `Source`. `loc` may have any length, and broadcasts to the parameter's shape.
+    `seed` is a fresh `torch.randint` from `generator`, which also tells the compiler and vmap that
+    this is random.
     """
-    if is_plain(loc, concentration, seed):
-        return backend_for(loc).draw(loc, concentration, seed, generator, natural, keep_angle)
-    return torch.ops.torch_vmf.draw(loc, concentration, seed, generator, natural, keep_angle)
+    if is_plain(loc, parameter, seed):
+        return backend_for(loc).draw(loc, parameter, seed, generator, source, keep_angle)
+    return torch.ops.torch_vmf.draw(loc, parameter, seed, generator, source, keep_angle)
 
 
 def angle_drift(
@@ -87,14 +86,12 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
     return torch.ops.torch_vmf.versine(first, second)
 
 
-def pullbacks(*tensors: Tensor) -> Any:
-    """The back end whose `draw_pullback` and `versine_pullback` suit this backward pass.
+def fused_pullbacks(*tensors: Tensor) -> ModuleType | None:
+    """The back end whose `draw_pullback` and `versine_pullback` can run this backward pass.
 
-    The portable ones are torch operations, so they can be traced, mapped and differentiated again.
+    There is none if the pass is being traced, mapped or differentiated again.
     """
-    return (
-        backend_for(tensors[0]) if not torch.is_grad_enabled() and is_plain(*tensors) else portable
-    )
+    return backend_for(tensors[0]) if not torch.is_grad_enabled() and is_plain(*tensors) else None
 
 
 def _register(
@@ -121,7 +118,7 @@ def _new_precise(like: Tensor, shape: Any) -> Tensor:
 
 
 def _fake_draw(
-    loc: Tensor, k: Tensor, seed: Tensor, generator: Any, natural: bool, keep_angle: bool
+    loc: Tensor, k: Tensor, seed: Tensor, generator: Any, source: int, keep_angle: bool
 ) -> Any:
     return loc.new_empty((*k.shape, loc.shape[-1])), _new_precise(k, k.shape if keep_angle else 0)
 
@@ -133,23 +130,23 @@ def _vmap_draw(
     k: Tensor,
     seed: Tensor,
     generator: Any,
-    natural: bool,
+    source: int,
     keep_angle: bool,
 ) -> Any:
     k = _mapped_first(k, axes[1], info.batch_size)
     loc = _mapped_first(loc, axes[0], info.batch_size, k.dim())
     out_axes = (0, 0 if keep_angle else None)
     if axes[2] is not None:  # randomness="different"
-        return draw(loc, k, seed.sum(axes[2]), generator, natural, keep_angle), out_axes
+        return draw(loc, k, seed.sum(axes[2]), generator, source, keep_angle), out_axes
 
     # randomness="same": every member starts from the same seed and state of the generator.
     members = []
     for member in range(info.batch_size):
         is_last = member == info.batch_size - 1
-        source = generator if generator is None or is_last else generator.clone_state()
+        stream = generator if generator is None or is_last else generator.clone_state()
         devices = [] if loc.is_cpu else [loc.device]
         with torch.random.fork_rng(devices, enabled=not is_last, device_type=loc.device.type):
-            members.append(draw(loc[member], k[member], seed, source, natural, keep_angle))
+            members.append(draw(loc[member], k[member], seed, stream, source, keep_angle))
     samples, angles = zip(*members, strict=True)
     return (torch.stack(samples), torch.stack(angles) if keep_angle else angles[0]), out_axes
 
@@ -171,12 +168,12 @@ def _vmap_versine(info: Any, axes: Any, first: Tensor, second: Tensor) -> Any:
 
 
 _register(
-    "normalizer(Tensor concentration, float dim) -> Tensor",
-    fake=lambda k, dim: _new_precise(k, (len(Term), *k.shape)),
-    vmap=lambda info, axes, k, dim: (normalizer(k, dim), axes[0] + 1),
+    "normalizer(Tensor concentration, float dim, ScalarType dtype) -> Tensor",
+    fake=lambda k, dim, dtype: k.new_empty((len(Term), *k.shape), dtype=dtype),
+    vmap=lambda info, axes, *args: (normalizer(*args), axes[0] + 1),
 )
 _register(
-    "draw(Tensor loc, Tensor concentration, Tensor seed, Generator? generator, bool natural,"
+    "draw(Tensor loc, Tensor parameter, Tensor seed, Generator? generator, int source,"
     " bool keep_angle) -> (Tensor, Tensor)",
     fake=_fake_draw,
     vmap=_vmap_draw,

@@ -11,7 +11,7 @@ from .._geometry import across, contract, dot, is_pairwise, length, polar, row_d
 from .._precision import precise, precise_dtype, result_dtype
 from . import formulas
 from .debye import expansion
-from .formulas import Term
+from .formulas import Source, Term
 from .quadrature import quadrature
 
 # Wood's step accepts at least 65% of proposals, so this many all fail with probability 4e-17.
@@ -19,9 +19,9 @@ _CERTAIN_TRIES = 36
 _LEAST_SCRATCH_BYTES = 2**22
 
 
-def normalizer(concentration: Tensor, dim: float) -> Tensor:
+def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
     k = _nan_outside_range(concentration)
-    v, steps, coefficients = expansion(dim)
+    v, steps, coefficients = expansion(dim, dtype)
     r = torch.hypot(k, torch.full_like(k, v))
     p, w = v / r, k * (k / (r + v))
     q = (torch.zeros_like(k),) * 4
@@ -52,20 +52,21 @@ def normalizer(concentration: Tensor, dim: float) -> Tensor:
         Term.SPREAD: spread,
         Term.SLOPE: slope,
         Term.BEND: bend,
+        Term.KL_SLOPE: k * slope,
     }
-    return torch.stack([terms[term] for term in Term]).contiguous()
+    return torch.stack([terms[term] for term in Term]).to(dtype).contiguous()
 
 
 def draw(
     loc: Tensor,
-    concentration: Tensor,
+    parameter: Tensor,
     seed: Tensor,
     generator: Generator | None,
-    natural: bool,
+    source: int,
     keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
     """Uses `generator` and not `seed`, because reading a seed would wait for the device."""
-    shape, dim = concentration.shape, loc.shape[-1]
+    shape, dim = parameter.shape, loc.shape[-1]
     out = loc.new_empty((*shape, dim))
     angles = loc.new_empty(shape if keep_angle else 0, dtype=precise_dtype(loc.device))
     # Only the CPU can look at which proposals failed without waiting for a device.
@@ -74,12 +75,15 @@ def draw(
     rows = max(1, max(_LEAST_SCRATCH_BYTES, out.numel() // 4) // scratch_per_row)
     loc = loc.expand_as(out)
     for chunk in _chunks(shape, rows):
-        centre, k = _distinct_rows(loc[chunk]), concentration[chunk]
-        if natural:
+        centre, values = _distinct_rows(loc[chunk]), _nan_outside_range(parameter[chunk])
+        if source == Source.NATURAL:
             centre, strength = polar(centre)
-            k = k * strength
-        k = _nan_outside_range(k)
-        half_tangent = _draw_half_tangent(k.reshape(-1), dim, tries, generator).view(k.shape)
+            values = _nan_outside_range(values * strength)
+        half_tangent = values
+        if source != Source.HALF_TANGENT:
+            half_tangent = _draw_half_tangent(values.flatten(), dim, tries, generator).view_as(
+                values
+            )
         _place(out[chunk], centre, half_tangent, generator)
         if keep_angle:
             angles[chunk] = half_tangent
@@ -90,7 +94,7 @@ def angle_drift(
     concentration: Tensor, half_tangent: Tensor, dim: int, dtype: torch.dtype
 ) -> Tensor:
     nodes, weights, depth = quadrature(dtype)
-    gap = normalizer(concentration, dim)[Term.GAP]
+    gap = normalizer(concentration, dim, half_tangent.dtype)[Term.GAP]
     k = precise(concentration)
     eps = torch.finfo(k.dtype).eps
     half_tangent = half_tangent.clamp(eps**2, eps**-0.5)
@@ -119,9 +123,26 @@ def draw_pullback(
     grad: Tensor,
     sample: Tensor,
     loc: Tensor,
+    parameter: Tensor,
+    half_tangent: Tensor,
+    source: int,
+    needs_parameter: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Each row's gradient in `loc`, and in its concentration or the log of its half tangent."""
+    drift = torch.ones_like(half_tangent) if needs_parameter else None
+    if needs_parameter and source == Source.CONCENTRATION:
+        drift = angle_drift(parameter, half_tangent, sample.shape[-1], sample.dtype)
+    return draw_cotangents(grad, sample, loc, half_tangent, drift)
+
+
+def draw_cotangents(
+    grad: Tensor,
+    sample: Tensor,
+    loc: Tensor,
     half_tangent: Tensor,
     drift: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
+    """Each row's gradient in `loc` and, given its angle's drift, in the angle's parameter."""
     grad, sample, mu = precise(grad), precise(sample), unit(loc)
     x_mu, grad_mu = row_dot(sample, mu), row_dot(grad, mu)
     # The smallest rotation that moves mu. Differentiating the reflection would add a spin about
@@ -131,7 +152,7 @@ def draw_pullback(
         return grad_loc, None
     sine, versine = formulas.sine_and_versine(half_tangent)
     products = (product.squeeze(-1) for product in (row_dot(grad, sample), grad_mu, x_mu))
-    return grad_loc, formulas.concentration_cotangent(drift, sine, versine, *products)
+    return grad_loc, formulas.parameter_cotangent(drift, sine, versine, *products)
 
 
 def versine(first: Tensor, second: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 
 from ..._precision import least_square, result_dtype
 from .. import formulas
+from ..formulas import Source
 from .elementary import exp, hypot, log, sin_cos
 from .launch import Kernel, inlined, loop, reduction
 from .memory import (
@@ -21,7 +22,7 @@ from .memory import (
     like,
     load,
     narrowed,
-    read_concentrations,
+    read_parameters,
     release,
     rows,
     scalars,
@@ -38,13 +39,13 @@ _sine_and_versine = inlined(formulas.sine_and_versine)
 
 def draw(
     loc: Tensor,
-    concentration: Tensor,
+    parameter: Tensor,
     seed: Tensor,
     generator: Generator | None,
-    natural: bool,
+    source: int,
     keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
-    shape, dim = concentration.shape, loc.shape[-1]
+    shape, dim = parameter.shape, loc.shape[-1]
     out = loc.new_empty((*shape, dim))
     angles = loc.new_empty(shape if keep_angle else 0, dtype=torch.float64)
     # Blocks are what threads share. Their size depends on `dim` alone, so the samples do too.
@@ -55,10 +56,10 @@ def draw(
         block * (dim + 15),
         out,
         angles,
-        int(keep_angle),
-        int(natural),
+        keep_angle,
+        source,
         *rows(loc, shape),
-        *scalars(concentration),
+        *scalars(parameter),
         seed,
         total,
         dim,
@@ -75,11 +76,11 @@ def _draw(
     out: Pointer,
     angles: Pointer,
     keep_angle: int,
-    natural: int,
+    source: int,
     loc: Pointer,
     loc_layout: Pointer,
-    concentration: Pointer,
-    concentration_layout: Pointer,
+    parameter: Pointer,
+    parameter_layout: Pointer,
     seed: Pointer,
     total: int,
     dim: int,
@@ -87,18 +88,23 @@ def _draw(
     normals_per_counter: int,
 ) -> None:
     k, half_tangent, offsets = block_of(np.float64), block_of(np.float64), block_of(np.int64)
+    natural = source == Source.NATURAL.value
     tile = max(1, _TILE // dim)
     z = allocate(load(loc, 0), tile * dim + 4)
     for first in range(start * block, min(stop * block, total), block):
         count = min(block, total - first)
-        read_concentrations(k, concentration, concentration_layout, first, count)
+        read_parameters(k, parameter, parameter_layout, first, count)
         find_rows(offsets, loc_layout, first, count)
         strength = 0.0
         for i in range(count if natural else 0):
             if i == 0 or offsets[i] != offsets[i - 1]:
                 strength = math.sqrt(squared_length(advance(loc, offsets[i]), dim))
             k[i] *= strength
-        _draw_half_tangents(half_tangent, k, dim, seed[0], first, count)
+        if source == Source.HALF_TANGENT.value:
+            for i in range(count):
+                half_tangent[i] = k[i]
+        else:
+            _draw_half_tangents(half_tangent, k, dim, seed[0], first, count)
         for i in range(count if keep_angle else 0):
             angles[first + i] = half_tangent[i]
         for row in range(0, count, tile):

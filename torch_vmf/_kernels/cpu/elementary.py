@@ -22,10 +22,13 @@ def _series(coefficients: Sequence[float], float32_terms: int) -> Any:
     def evaluate(typing: Any, x: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
             terms = coefficients[:float32_terms] if x == types.float32 else coefficients
-            total = context.get_constant(x, terms[-1])
-            for term in reversed(terms[:-1]):
-                total = builder.fadd(builder.fmul(total, args[0]), context.get_constant(x, term))
-            return total
+            # Estrin's scheme: Horner's would leave the loops waiting on one long chain.
+            parts, power = [context.get_constant(x, term) for term in terms], args[0]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=False)
+                sums = [builder.fadd(low, builder.fmul(high, power)) for low, high in pairs]
+                parts, power = sums + parts[2 * len(sums) :], builder.fmul(power, power)
+            return parts[0]
 
         return x(x), generate
 

@@ -43,23 +43,26 @@ _NANOSECONDS_PER_THREAD = 150_000  # Waking a thread for less work than this gai
 class Kernel:
     """A function `(start, stop, *args)` that handles one range of a job's items.
 
-    Tensors arrive as pointers to their first element. Only the variants that are called get
-    compiled. Numba's own threading layers are each unsafe under fork or under threads, so ranges
-    go to a plain thread pool, with the GIL released.
+    Arguments not annotated `int` or `float` are tensors, and arrive as pointers. Only the variants
+    that are called get compiled. Numba's own threading layers are each unsafe under fork or under
+    threads, so ranges go to a plain thread pool, with the GIL released.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         # Numba names its disk cache after the function, and misses changes to what that calls.
         function.__qualname__ += f"_{_source_digest()}"
         self._function = function
-        self._variants: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._kinds = list(function.__annotations__.values())[2:-1]
+        self._tensors = [i for i, kind in enumerate(self._kinds) if kind not in (int, float)]
+        self._variants: dict[tuple[torch.dtype, ...], tuple[Any, Any]] = {}
 
-    def __call__(self, items: int, nanoseconds_each: float, *args: Tensor | float) -> None:
+    def __call__(self, items: int, nanoseconds_each: float, *args: Any) -> None:
         if not items:
             return
-        kinds = tuple([arg.dtype if isinstance(arg, Tensor) else type(arg) for arg in args])
-        run, _ = self._variants.get(kinds) or self._compile(kinds)
-        values = [arg.data_ptr() if isinstance(arg, Tensor) else arg for arg in args]
+        values, dtypes = list(args), tuple([args[i].dtype for i in self._tensors])
+        for i in self._tensors:
+            values[i] = args[i].data_ptr()
+        run, _ = self._variants.get(dtypes) or self._compile(dtypes)
         worthwhile = int(items * nanoseconds_each / _NANOSECONDS_PER_THREAD)
         if worthwhile < 2 or (threads := min(worthwhile, items, torch.get_num_threads())) < 2:
             run(0, items, *values)
@@ -71,7 +74,9 @@ class Kernel:
 
         _share(run_range, items, threads)
 
-    def _compile(self, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
+    def _compile(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, Any]:
+        given = dict(zip(self._tensors, dtypes, strict=True))
+        kinds = [given.get(i, kind) for i, kind in enumerate(self._kinds)]
         numba_types, c_types = zip(*(_ARGUMENT_TYPES[k] for k in (int, int, *kinds)), strict=True)
         signature = types.void(*numba_types)
         try:
@@ -79,7 +84,7 @@ class Kernel:
         except (RuntimeError, OSError):  # There is nowhere to write the cache.
             compiled = numba.cfunc(signature, **_OPTIONS)(self._function)
         run = ctypes.CFUNCTYPE(None, *c_types)(compiled.address)
-        return self._variants.setdefault(kinds, (run, compiled))
+        return self._variants.setdefault(dtypes, (run, compiled))
 
 
 def constant(values: Any, dtype: Any = np.float64) -> Tensor:

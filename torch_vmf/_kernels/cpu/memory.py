@@ -185,10 +185,8 @@ def find_rows(offsets: Pointer, layout: Pointer, first: int, count: int) -> None
 
 
 @loop
-def read_concentrations(
-    k: Pointer, source: Pointer, layout: Pointer, first: int, count: int
-) -> None:
-    """Copy a block of concentrations to `k`, with NaN for those outside [0, inf)."""
+def read_parameters(k: Pointer, source: Pointer, layout: Pointer, first: int, count: int) -> None:
+    """Copy a block of parameters to `k`, with NaN for those outside [0, inf)."""
     offsets = block_of(np.int64)
     find_rows(offsets, layout, first, count)
     for i in range(count):

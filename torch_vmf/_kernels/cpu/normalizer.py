@@ -1,6 +1,7 @@
 """The normaliser's table, vectorised across rows. `portable.normalizer` explains the method."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,24 +12,64 @@ from ..debye import expansion
 from ..formulas import Term
 from .elementary import hypot, log, log1p
 from .launch import Kernel, constant, inlined
-from .memory import BLOCK, Pointer, advance, block_of, read_concentrations, scalars
+from .memory import BLOCK, Pointer, advance, block_of, read_parameters, scalars
+
+_ROWS = len(Term)
+_UNROLL = 4
 
 _horner_step = inlined(formulas.horner_step)
 _debye_moments = inlined(formulas.debye_moments)
 _recur_down = inlined(formulas.recur_down)
 
 
-def normalizer(concentration: Tensor, dim: float) -> Tensor:
-    table = concentration.new_empty((len(Term), *concentration.shape), dtype=torch.float64)
+def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
+    table = concentration.new_empty((_ROWS, *concentration.shape), dtype=dtype)
     total = concentration.numel()
-    _normalizer(total, 25, table, total, *scalars(concentration), _packed_expansion(dim))
+    _normalizer(total, 15, table, total, *scalars(concentration), packed_expansion(dim, dtype))
     return table
 
 
 @functools.lru_cache(maxsize=256)
-def _packed_expansion(dim: float) -> Tensor:
-    order, steps, coefficients = expansion(dim)
-    return constant([order, steps, len(coefficients), *coefficients])
+def packed_expansion(dim: float, dtype: torch.dtype) -> Tensor:
+    order, steps, coefficients = expansion(dim, dtype)
+    padded = (0.0,) * (-len(coefficients) % _UNROLL) + coefficients
+    return constant([order, steps, len(padded), *padded])
+
+
+@inlined
+def _expand(moments: Any, quotient: Pointer, k: Pointer, debye: Pointer, count: int) -> None:
+    """Fill four blocks with spread, excess, slope and bend at the expansion's order, one with Q."""
+    (a, b, c, d), v, p = moments, debye[0], block_of(np.float64)
+    for i in range(count):
+        p[i], a[i], b[i], c[i], d[i] = v / hypot(v, k[i]), 0.0, 0.0, 0.0, 0.0
+    for power in range(3, 3 + int(debye[2]), _UNROLL):
+        for i in range(count):
+            q0, q1, q2, q3 = a[i], b[i], c[i], d[i]
+            for n in range(_UNROLL):
+                q0, q1, q2, q3 = _horner_step(p[i], debye[power + n], q0, q1, q2, q3)
+            a[i], b[i], c[i], d[i] = q0, q1, q2, q3
+    for i in range(count):
+        quotient[i] = a[i]
+        a[i], b[i], c[i], d[i] = _debye_moments(v, k[i], hypot(v, k[i]), a[i], b[i], c[i], d[i])
+
+
+@inlined
+def _ratio_and_gap(order: float, k: float, spread: float, excess: float) -> tuple[float, float]:
+    ratio, gap = k * spread, (order + 0.5 + excess) / k
+    return (ratio, 1 - ratio) if ratio < 0.5 else (1 - gap, gap)
+
+
+@inlined
+def fill_gaps(gap: Pointer, k: Pointer, debye: Pointer, count: int) -> None:
+    """1 - A alone, for a block of concentrations."""
+    a, b, unused = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    _expand((a, b, block_of(np.float64), block_of(np.float64)), unused, k, debye, count)
+    v, steps = debye[0], int(debye[1])
+    for step in range(steps):
+        for i in range(count):
+            a[i], b[i], _, _ = _recur_down(v - step, k[i], a[i], b[i], 0.0, 0.0)
+    for i in range(count):
+        gap[i] = _ratio_and_gap(v - steps, k[i], a[i], b[i])[1]
 
 
 @Kernel
@@ -41,53 +82,41 @@ def _normalizer(
     layout: Pointer,
     debye: Pointer,
 ) -> None:
-    k, r, p = block_of(np.float64), block_of(np.float64), block_of(np.float64)
-    w, correction = block_of(np.float64), block_of(np.float64)
-    growth, shrink = block_of(np.float64), block_of(np.float64)
-    # These hold Q and its derivatives first, then spread, excess, slope and bend.
-    a, b = block_of(np.float64), block_of(np.float64)
-    c, d = block_of(np.float64), block_of(np.float64)
-    v, steps, degree = debye[0], int(debye[1]), int(debye[2])
+    k, w, quotient = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    growth, shrink, kl = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    spread, excess = block_of(np.float64), block_of(np.float64)
+    slope, bend = block_of(np.float64), block_of(np.float64)
+    partition, peak = block_of(np.float64), block_of(np.float64)
+    ratio, gap, kl_slope = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    v, steps = debye[0], int(debye[1])
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
-        read_concentrations(k, concentration, layout, first, count)
+        read_parameters(k, concentration, layout, first, count)
+        _expand((spread, excess, slope, bend), quotient, k, debye, count)
         for i in range(count):
-            r[i] = hypot(v, k[i])
-            p[i], w[i] = v / r[i], k[i] * (k[i] / (r[i] + v))
-            a[i], b[i], c[i], d[i], growth[i], shrink[i] = 0.0, 0.0, 0.0, 0.0, 0.0, 1.0
-        for power in range(degree):
-            coefficient = debye[3 + power]
-            for i in range(count):
-                a[i], b[i], c[i], d[i] = _horner_step(p[i], coefficient, a[i], b[i], c[i], d[i])
-        for i in range(count):
-            correction[i] = -w[i] / r[i] * a[i]
-            a[i], b[i], c[i], d[i] = _debye_moments(v, k[i], r[i], a[i], b[i], c[i], d[i])
+            w[i], growth[i], shrink[i] = k[i] * (k[i] / (hypot(v, k[i]) + v)), 0.0, 1.0
         for step in range(steps):
             over_twice, fraction = 0.5 / (v - step), (v - step) / v
             for i in range(count):
-                growth[i] += (1 + growth[i]) * k[i] * k[i] * a[i] * over_twice
-                a[i], b[i], c[i], d[i] = _recur_down(v - step, k[i], a[i], b[i], c[i], d[i])
-                shrink[i] *= (2 * v + w[i]) * a[i] * fraction
-
+                growth[i] += (1 + growth[i]) * k[i] * k[i] * spread[i] * over_twice
+                spread[i], excess[i], slope[i], bend[i] = _recur_down(
+                    v - step, k[i], spread[i], excess[i], slope[i], bend[i]
+                )
+                shrink[i] *= (2 * v + w[i]) * spread[i] * fraction
         for i in range(count):
+            ratio[i], gap[i] = _ratio_and_gap(v - steps, k[i], spread[i], excess[i])
+            r, diffuse = v + w[i], ratio[i] < 0.5
             stretch = log1p(w[i] * (0.5 / v))
-            rest = log1p(w[i] * (1 / v)) / 2 - log1p(correction[i])
-            log_partition = w[i] - v * stretch - rest + log1p(growth[i])
-            log_peak = v * (k[i] + w[i]) / (r[i] + k[i]) + (v - steps) * stretch + rest
-            growth[i], shrink[i] = log_partition, log_peak + log(shrink[i])
-        for i in range(count):
-            out = advance(table, first + i)
-            ratio, gap = k[i] * a[i], (v - steps + 0.5 + b[i]) / k[i]
-            log_partition, log_peak = growth[i], shrink[i]
-            if ratio < 0.5:
-                log_peak, gap, kl = k[i] - log_partition, 1 - ratio, k[i] * ratio - log_partition
-            else:
-                log_partition, ratio, kl = k[i] - log_peak, 1 - gap, log_peak - k[i] * gap
-            out[Term.LOG_PARTITION.value * total] = log_partition
-            out[Term.LOG_PEAK.value * total] = log_peak
-            out[Term.KL_TO_UNIFORM.value * total] = kl
-            out[Term.RATIO.value * total] = ratio
-            out[Term.GAP.value * total] = gap
-            out[Term.SPREAD.value * total] = a[i]
-            out[Term.SLOPE.value * total] = c[i]
-            out[Term.BEND.value * total] = d[i]
+            rest = log1p(w[i] * (1 / v)) / 2 - log1p(-w[i] / r * quotient[i])
+            recurred = log1p(growth[i]) if diffuse else log(shrink[i])
+            log_partition = w[i] - v * stretch - rest + recurred
+            log_peak = v * (k[i] + w[i]) / (r + k[i]) + (v - steps) * stretch + rest + recurred
+            partition[i] = log_partition if diffuse else k[i] - log_peak
+            peak[i] = k[i] - log_partition if diffuse else log_peak
+            kl[i] = k[i] * ratio[i] - log_partition if diffuse else log_peak - k[i] * gap[i]
+            kl_slope[i] = k[i] * slope[i]
+        in_term_order = partition, peak, kl, ratio, gap, spread, slope, bend, kl_slope
+        for term in range(_ROWS):
+            row, block = advance(table, term * total + first), in_term_order[term]
+            for i in range(count):
+                row[i] = block[i]

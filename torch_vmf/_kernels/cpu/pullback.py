@@ -9,31 +9,42 @@ from torch import Tensor
 from ..._geometry import is_pairwise
 from ..._precision import cast
 from .. import formulas, portable
+from ..formulas import Source
+from .drift import fill_drifts, packed_rule
 from .launch import Kernel, inlined, reduction
-from .memory import BLOCK, Pointer, advance, block_of, find_rows, rows
+from .memory import BLOCK, Pointer, advance, block_of, find_rows, read_parameters, rows, scalars
 
 _sine_and_versine = inlined(formulas.sine_and_versine)
-_concentration_cotangent = inlined(formulas.concentration_cotangent)
+_parameter_cotangent = inlined(formulas.parameter_cotangent)
 
 
 def draw_pullback(
-    grad: Tensor, sample: Tensor, loc: Tensor, half_tangent: Tensor, drift: Tensor | None
+    grad: Tensor,
+    sample: Tensor,
+    loc: Tensor,
+    parameter: Tensor,
+    half_tangent: Tensor,
+    source: int,
+    needs_parameter: bool,
 ) -> tuple[Tensor, Tensor | None]:
     shape, dim = half_tangent.shape, loc.shape[-1]
     grad_loc, grad_k = sample.new_empty(sample.shape), sample.new_empty(shape)
     _draw_pullback(
         shape.numel(),
-        dim / 2 + 10,
+        dim / 2 + 40,
         grad_loc,
         grad_k,
         *rows(grad, shape),
         sample.contiguous(),
         *rows(loc, shape),
+        *scalars(parameter),
         half_tangent.contiguous(),
-        half_tangent.new_zeros(shape) if drift is None else drift,
+        packed_rule(dim, sample.dtype),
+        source,
+        needs_parameter,
         dim,
     )
-    return grad_loc, None if drift is None else grad_k
+    return grad_loc, grad_k if needs_parameter else None
 
 
 def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
@@ -76,26 +87,42 @@ def _draw_pullback(
     sample: Pointer,
     loc: Pointer,
     loc_layout: Pointer,
+    parameter: Pointer,
+    parameter_layout: Pointer,
     half_tangent: Pointer,
-    drift: Pointer,
+    rule: Pointer,
+    source: int,
+    needs_parameter: int,
     dim: int,
 ) -> None:
     grad_offsets, loc_offsets = block_of(np.int64), block_of(np.int64)
+    grad_x, grad_mu, x_mu = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    k, drift = block_of(np.float64), block_of(np.float64)
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
         find_rows(grad_offsets, grad_layout, first, count)
         find_rows(loc_offsets, loc_layout, first, count)
         for i in range(count):
-            row = first + i
-            g, x = advance(grad, grad_offsets[i]), advance(sample, row * dim)
-            grad_x, grad_loc, x_loc, loc_loc = _draw_sums(g, x, advance(loc, loc_offsets[i]), dim)
-            scale = 1 / math.sqrt(loc_loc)
-            grad_mu, x_mu = grad_loc * scale, x_loc * scale
-            sine, versine = _sine_and_versine(half_tangent[row])
-            out_k[row] = _concentration_cotangent(drift[row], sine, versine, grad_x, grad_mu, x_mu)
-            out, a, b = advance(out_loc, row * dim), x_mu * scale, grad_mu * scale
+            g, x = advance(grad, grad_offsets[i]), advance(sample, (first + i) * dim)
+            grad_x[i], grad_loc, x_loc, loc_loc = _draw_sums(
+                g, x, advance(loc, loc_offsets[i]), dim
+            )
+            grad_mu[i], x_mu[i] = grad_loc / math.sqrt(loc_loc), x_loc / math.sqrt(loc_loc)
+            out, a, b = advance(out_loc, (first + i) * dim), x_loc / loc_loc, grad_loc / loc_loc
             for j in range(dim):
                 out[j] = a * g[j] - b * x[j]
+        if not needs_parameter:
+            continue
+        for i in range(count):
+            drift[i] = 1.0
+        if source == Source.CONCENTRATION.value:
+            read_parameters(k, parameter, parameter_layout, first, count)
+            fill_drifts(drift, advance(half_tangent, first), k, dim, rule, count)
+        for i in range(count):
+            sine, versine = _sine_and_versine(half_tangent[first + i])
+            out_k[first + i] = _parameter_cotangent(
+                drift[i], sine, versine, grad_x[i], grad_mu[i], x_mu[i]
+            )
 
 
 @reduction
