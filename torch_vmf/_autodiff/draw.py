@@ -81,8 +81,10 @@ class Draw(Rule):
         else:
             # The pullback is unbiased at every `loc`, so its own derivative through the sample is
             # too. Only the drift's derivative in the concentration is missing.
-            guard = 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
-            drift = _drift(concentration, half_tangent, sample) + guard if needs[1] else None
+            drift = None
+            if needs[1]:
+                guard = 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
+                drift = _drift(concentration, half_tangent, sample) + guard
             grad_loc, grad_k = portable.draw_cotangents(grad, sample, loc, half_tangent, drift)
         return grad_loc if needs[0] else None, grad_k
 

@@ -69,7 +69,7 @@ class NormalizerTerm(Rule):
 
     @staticmethod
     def forward(argument: Tensor, table: Tensor, term: int, dim: float, squared: bool) -> Tensor:
-        return torch.select_copy(table, 0, term)
+        return table[term].clone()
 
     @staticmethod
     def pullback(
