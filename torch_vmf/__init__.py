@@ -2,7 +2,19 @@
 
 from . import constraints, special
 from ._kernels.backends import use_backend
+from .dot_product import dot_product_laws
+from .power_spherical import PowerSpherical
+from .saw import Saw
 from .uniform import SphericalUniform
 from .von_mises_fisher import VonMisesFisher
 
-__all__ = ["SphericalUniform", "VonMisesFisher", "constraints", "special", "use_backend"]
+__all__ = [
+    "PowerSpherical",
+    "Saw",
+    "SphericalUniform",
+    "VonMisesFisher",
+    "constraints",
+    "dot_product_laws",
+    "special",
+    "use_backend",
+]

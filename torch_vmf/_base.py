@@ -38,9 +38,7 @@ class SphericalDistribution(Distribution):
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
         """Draw unit vectors with unbiased gradients in the parameters."""
-        if any(size < 0 for size in sample_shape):
-            raise ValueError(f"sample_shape must not be negative, but is {tuple(sample_shape)}")
-        return self._draw(torch.Size(sample_shape) + self._batch_shape, generator)
+        return self._draw(_validation.as_sample_shape(sample_shape) + self._batch_shape, generator)
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None

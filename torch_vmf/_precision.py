@@ -1,5 +1,7 @@
 """Which dtype a result has, and which one it is computed in."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,17 @@ def least_square(dtype: torch.dtype) -> float:
 
 def precise(tensor: Tensor) -> Tensor:
     return tensor.to(precise_dtype(tensor.device))
+
+
+def in_range(concentration: Tensor) -> Tensor:
+    """The precise concentration, with NaN outside [0, inf)."""
+    k = precise(concentration)
+    return k * torch.where((k >= 0) & (k < torch.inf), 1.0, torch.nan)
+
+
+def constant(values: Sequence[float], like: Tensor) -> Tensor:
+    """Numbers on a tensor's device and in its dtype, without waiting for the device."""
+    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,6 +7,7 @@ reading them waits for the device.
 import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -48,6 +49,20 @@ def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor)
         )
 
 
+def check_generator(generator: torch.Generator | None, device: torch.device) -> None:
+    if generator is not None and generator.device.type != device.type:
+        raise ValueError(
+            f"generator is on device {generator.device}, but the distribution is on {device}"
+        )
+
+
+def as_sample_shape(sample_shape: Sequence[int]) -> torch.Size:
+    for size in sample_shape:
+        if size < 0:
+            raise ValueError(f"sample_shape must not be negative, but is {tuple(sample_shape)}")
+    return torch.Size(sample_shape)
+
+
 def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
     """A floating tensor as it is. Numbers and integers get `dtype`, or float32 at least."""
     if isinstance(value, Tensor):
@@ -81,7 +96,7 @@ def refuse_column(loc: Tensor, concentration: Tensor) -> None:
 
 def check_parameters(loc: Tensor, concentration: Tensor) -> None:
     """Waits for the device once, unless it has to explain a failure."""
-    if not _has_values(loc):
+    if not has_values(loc):
         return
     k = concentration.detach()
     in_range = (k >= 0) & (k < math.inf)
@@ -94,7 +109,7 @@ def check_parameters(loc: Tensor, concentration: Tensor) -> None:
 
 
 def check_directions(name: str, vectors: Tensor) -> None:
-    if not _has_values(vectors):
+    if not has_values(vectors):
         return
     is_unit = sphere.check(vectors.detach())
     if not _all(is_unit):
@@ -106,11 +121,22 @@ def check_directions(name: str, vectors: Tensor) -> None:
 
 
 def check_finite(name: str, tensor: Tensor) -> None:
-    if _has_values(tensor) and not _all(finite := tensor.detach().isfinite()):
+    if has_values(tensor) and not _all(finite := tensor.detach().isfinite()):
         raise ValueError(f"{name} must be finite{_first_failure(tensor, finite)}")
 
 
-def _has_values(tensor: Tensor) -> bool:
+def check_within(name: str, tensor: Tensor, support: Any) -> None:
+    if has_values(tensor) and not _all(inside := support.check(tensor.detach())):
+        raise ValueError(f"{name} must lie in {support}{_first_failure(tensor, inside)}")
+
+
+def check_all(*checks: tuple[Tensor, str]) -> None:
+    """Raise the message of the first condition that fails somewhere."""
+    if not _all(torch.stack([torch._is_all_true(condition) for condition, _ in checks])):
+        raise ValueError(next(message for condition, message in checks if not _all(condition)))
+
+
+def has_values(tensor: Tensor) -> bool:
     if is_plain(tensor):
         return True
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

@@ -9,13 +9,15 @@ from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint
 
 from . import _validation
+from ._angle import Moments
 from ._autodiff import draw
 from ._base import SphericalDistribution
 from ._geometry import expanded, first_axis
-from ._precision import cast, result_dtype
+from ._precision import cast, precise_dtype, result_dtype
+from ._symmetric import SymmetricDistribution
 
 
-class SphericalUniform(SphericalDistribution):
+class SphericalUniform(SymmetricDistribution):
     """The uniform law on the unit vectors of `dim` dimensions.
 
     `dtype` and `device` are those of its samples. Having no parameters, it scores values and
@@ -59,6 +61,23 @@ class SphericalUniform(SphericalDistribution):
     @property
     def covariance_matrix(self) -> Tensor:
         return torch.diag_embed(self.variance)
+
+    @property
+    def _sample_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def _rows(self) -> Tensor:
+        return torch.zeros((), dtype=precise_dtype(self.device), device=self.device)
+
+    def _profile(self, y: Tensor) -> Tensor:
+        return 0 * y
+
+    def _log_mass(self) -> Tensor:
+        return self._rows()
+
+    def _moments(self) -> Moments:
+        zero = self._rows()
+        return Moments(zero, zero + 1, zero + 1 / self.dim, zero + 1 / self.dim)
 
     def _filled(self, value: float) -> Tensor:
         shape = self._batch_shape + self._event_shape

@@ -1,22 +1,27 @@
 """The von Mises-Fisher distribution."""
 
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
-from torch.distributions.constraints import Constraint, nonnegative
-from torch.nn.functional import pad
 
-from . import _validation, constraints
+from . import _validation
+from ._angle import Moments
 from ._autodiff import Normalizer, Term, draw, versine
 from ._base import SphericalDistribution
 from ._geometry import dot, expanded, polar, unit
-from ._precision import cast, precise, result_dtype
+from ._precision import cast, in_range, precise, result_dtype
+from ._symmetric import DirectedDistribution, coordinate_variance
 from .uniform import SphericalUniform
 
+# Formulas in a direction and a concentration keep their digits where that is large, but have
+# singular derivatives where a natural parameter is zero. Below this length, formulas in the natural
+# parameter itself replace them.
+_SMOOTH_BELOW = 1.0
 
-class VonMisesFisher(SphericalDistribution):
+
+class VonMisesFisher(DirectedDistribution):
     """The law on unit vectors x with density proportional to exp(concentration * loc . x).
 
     Args:
@@ -31,27 +36,8 @@ class VonMisesFisher(SphericalDistribution):
     1507.097
     """
 
-    arg_constraints: ClassVar[dict[str, Constraint]] = {  # type: ignore[misc]
-        "loc": constraints.sphere,
-        "concentration": nonnegative,
-    }
-
-    # Either the directions and their concentrations, or the natural parameter and None.
-    _vector: Tensor
-    _concentration: Tensor | None
-
-    def __init__(
-        self, loc: Tensor, concentration: Tensor | float, validate_args: bool | None = None
-    ) -> None:
-        _validation.check_vectors("loc", loc)
-        k = _validation.as_scalars("concentration", concentration, loc.dtype, loc.device)
-        _validation.check_same_device("concentration", k, "loc", loc)
-        shape = _validation.joint_shape("loc and concentration", loc.shape[:-1], k.shape)
-        super().__init__(shape, loc.size(-1), validate_args)
-        self._vector, self._concentration = loc, k
-        if self._validate_args:
-            _validation.refuse_column(loc, k)
-            _validation.check_parameters(loc, k)
+    # Whether `_vector` is the natural parameter. Then there is no `_concentration`.
+    _natural = False
 
     @classmethod
     def from_natural(cls, natural: Tensor, validate_args: bool | None = None) -> Self:
@@ -63,118 +49,105 @@ class VonMisesFisher(SphericalDistribution):
         _validation.check_vectors("natural", natural)
         law = cls.__new__(cls)
         SphericalDistribution.__init__(law, natural.shape[:-1], natural.size(-1), validate_args)
-        law._vector, law._concentration = natural, None
+        law._vector, law._natural = natural, True
         if law._validate_args:
             _validation.check_finite("natural", natural)
         return law
 
-    def __repr__(self) -> str:
-        shapes = f"loc: {self._batch_shape + self._event_shape}, concentration: {self._batch_shape}"
-        return f"{type(self).__name__}({shapes})"
-
     @property
     def loc(self) -> Tensor:
         """The mean directions as given. A natural parameter of zero has the first axis."""
-        return self.mode if self._concentration is None else self._per_coordinate(self._vector)
+        return self.mode if self._natural else super().loc
 
     @property
     def concentration(self) -> Tensor:
-        k = self._concentration
-        return expanded(
-            polar(self._vector)[1].to(self._dtype) if k is None else k, self._batch_shape
-        )
+        k = self._polar()[1]
+        return expanded(k.to(self._dtype) if self._natural else k, self._batch_shape)
 
     @property
     def mode(self) -> Tensor:
-        return self._per_coordinate(unit(self._polar(shortest=0.0)[0]))
-
-    @property
-    def mean(self) -> Tensor:
-        """E[x], which lies inside the sphere: `mode` times the Bessel ratio."""
-        return self._per_coordinate(self._precise_mean())
+        return self._per_coordinate(unit(self._polar()[0]))
 
     @property
     def variance(self) -> Tensor:
         """The variance of each coordinate."""
-        loc, k = self._polar()
-        terms, squares = Normalizer(k.unsqueeze(-1), self.dim), unit(loc).square()
-        # The sum of the other squares: 1 - squares would cancel where `loc` is near an axis.
-        others = _sum_before(squares) + _sum_before(squares.flip(-1)).flip(-1)
-        variance = terms(Term.SPREAD) * others + terms(Term.SLOPE) * squares
-        if self._concentration is None:
-            terms, squares = self._normalizer(), precise(self._vector).square()
-            smooth = terms(Term.SPREAD)[..., None] + terms.elongation()[..., None] * squares
-            variance = torch.where(k.unsqueeze(-1) < 1, smooth, variance)
-        return self._per_coordinate(variance)
+        if not self._natural:
+            return super().variance
+        loc, k = self._polar(_SMOOTH_BELOW)
+        terms, squares = self._normalizer(), precise(self._vector).square()
+        smooth = terms(Term.SPREAD)[..., None] + terms.elongation()[..., None] * squares
+        variance = coordinate_variance(unit(loc), _moments(k, self.dim))
+        return self._per_coordinate(torch.where(k[..., None] < _SMOOTH_BELOW, smooth, variance))
 
     @property
     def covariance_matrix(self) -> Tensor:
-        natural = self._precise_natural()
-        column = (self._normalizer().elongation().unsqueeze(-1) * natural).unsqueeze(-1)
-        outer = column * natural.unsqueeze(-2)
-        outer = ((outer + outer.mT) / 2).to(self._vector.dtype)
-        diagonal = torch.eye(self.dim, dtype=torch.bool, device=outer.device)
-        return torch.where(diagonal, self.variance.unsqueeze(-1), outer)
+        elongation = self._normalizer().elongation()
+        return self._covariance(elongation, self._precise_natural(), self.variance)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        return draw(self._vector, self._concentration, shape, generator)
+        return draw(self._vector, None if self._natural else self._concentration, shape, generator)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        _validation.check_same_device("value", value, "the distribution", self._vector)
-        dtype = result_dtype(self._dtype, value.dtype)
-        loc, k = self._polar()
+        loc, k = self._polar(_SMOOTH_BELOW)
+        distance = self._versine(value, loc)
+        dtype = distance.dtype
         peak = Normalizer(k, self.dim, dtype)(Term.LOG_PEAK) + offset
-        loc = cast(loc, dtype) if dtype == torch.float64 else loc
-        density = torch.addcmul(peak, cast(k, dtype), versine(value, loc), value=-1)
-        if self._concentration is None:
-            smooth = dot(unit(value), precise(self._vector))
-            smooth = smooth + (offset - self._normalizer()(Term.LOG_PARTITION))
-            return torch.where(k < 1, smooth.to(dtype), density)
-        return density
+        density = torch.addcmul(peak, cast(k, dtype), distance, value=-1)
+        if not self._natural:
+            return density
+        smooth = dot(unit(value), precise(self._vector))
+        smooth = smooth + (offset - self._normalizer()(Term.LOG_PARTITION))
+        return torch.where(k < _SMOOTH_BELOW, smooth.to(dtype), density)
 
     def _kl_to_uniform(self) -> Tensor:
         return self._normalizer(self._dtype)(Term.KL_TO_UNIFORM)
 
+    def _precise_kl(self) -> Tensor:
+        return self._normalizer()(Term.KL_TO_UNIFORM)
+
+    def _rows(self) -> Tensor:
+        return precise(self._polar()[1].detach())
+
+    def _profile(self, y: Tensor) -> Tensor:
+        return -2 * in_range(self._polar()[1]) * torch.sigmoid(2 * y)
+
+    def _log_mass(self) -> Tensor:
+        return -Normalizer(self._polar()[1], self.dim)(Term.LOG_PEAK)
+
+    def _moments(self) -> Moments:
+        return _moments(self._polar()[1], self.dim)
+
     @property
     def _dtype(self) -> torch.dtype:
-        """The dtype of entropies and divergences."""
-        k = self._vector if self._concentration is None else self._concentration
-        return result_dtype(self._vector.dtype, k.dtype)
+        return result_dtype(self._vector.dtype) if self._natural else super()._dtype
 
-    def _polar(self, shortest: float = 1.0) -> tuple[Tensor, Tensor]:
-        """Directions, of any length, and concentrations.
-
-        Formulas in these keep their digits at large concentrations, but have singular derivatives
-        where a natural parameter is zero. So its rows shorter than 1 get a concentration of 0
-        here, and callers replace them by a formula in the natural parameter itself.
-        """
-        if self._concentration is None:
-            return polar(self._vector, shortest)
-        return self._vector, self._concentration
+    def _polar(self, shortest: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Directions, of any length, and concentrations: 0 for a natural one below `shortest`."""
+        return (
+            polar(self._vector, shortest) if self._natural else (self._vector, self._concentration)
+        )
 
     def _normalizer(self, dtype: torch.dtype | None = None) -> Normalizer:
         """The normaliser as a smooth function of the parameters."""
-        if self._concentration is None:
+        if self._natural:
             half_square = precise(self._vector).square().sum(-1) / 2
             return Normalizer(half_square, self.dim, dtype, squared=True)
         return Normalizer(self._concentration, self.dim, dtype)
 
     def _precise_natural(self) -> Tensor:
-        if self._concentration is None:
+        if self._natural:
             return precise(self._vector)
         return self._concentration.unsqueeze(-1) * unit(self._vector)
 
     def _precise_mean(self) -> Tensor:
-        if self._concentration is None:
+        if self._natural:
             return self._normalizer()(Term.SPREAD).unsqueeze(-1) * self._vector
         return self._normalizer()(Term.RATIO).unsqueeze(-1) * unit(self._vector)
 
-    def _per_coordinate(self, vectors: Tensor) -> Tensor:
-        return expanded(cast(vectors, self._vector.dtype), self._batch_shape + self._event_shape)
 
-
-def _sum_before(values: Tensor) -> Tensor:
-    return pad(values[..., :-1].cumsum(-1), (1, 0))
+def _moments(k: Tensor, dim: int) -> Moments:
+    terms = Normalizer(k, dim)
+    return Moments(terms(Term.RATIO), terms(Term.GAP), terms(Term.SLOPE), terms(Term.SPREAD))
 
 
 @register_kl(SphericalUniform, VonMisesFisher)
@@ -183,25 +156,31 @@ def _kl_uniform_vmf(p: SphericalUniform, q: VonMisesFisher) -> Tensor:
     return expanded(q._normalizer(result_dtype(p.dtype, q._dtype))(Term.LOG_PARTITION), shape)
 
 
-@register_kl(VonMisesFisher, VonMisesFisher)
-def _kl_vmf_vmf(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
+@register_kl(DirectedDistribution, VonMisesFisher)
+def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
     _validation.check_same_device("p", p._vector, "q", q._vector)
-    (p_loc, p_k), (q_loc, q_k) = p._polar(), q._polar()
-    p_k, q_k = precise(p_k), precise(q_k)
-    p_terms, q_terms = Normalizer(p_k, p.dim), Normalizer(q_k, q.dim)
-    ratio = p_terms(Term.RATIO)
+    q_loc, q_k = q._polar(_SMOOTH_BELOW)
+    q_terms, q_k = Normalizer(q_k, q.dim), precise(q_k)
 
-    # The divergence if the directions agreed, in the form that does not cancel at this ratio.
-    diffuse = (p_k - q_k) * ratio + (q_terms(Term.LOG_PARTITION) - p_terms(Term.LOG_PARTITION))
-    tight = (q_k - p_k) * p_terms(Term.GAP) + (p_terms(Term.LOG_PEAK) - q_terms(Term.LOG_PEAK))
-    aligned = torch.where(ratio < 0.5, diffuse, tight)
+    # The divergence if the directions agreed, in two forms that cancel at opposite ends.
+    if isinstance(p, VonMisesFisher):
+        p_loc, p_k = p._polar(_SMOOTH_BELOW)
+        p_terms, p_k = Normalizer(p_k, p.dim), precise(p_k)
+        mean = p_terms(Term.RATIO)
+        diffuse = (p_k - q_k) * mean + (q_terms(Term.LOG_PARTITION) - p_terms(Term.LOG_PARTITION))
+        tight = (q_k - p_k) * p_terms(Term.GAP) + (p_terms(Term.LOG_PEAK) - q_terms(Term.LOG_PEAK))
+    else:
+        p_loc, p_k, own = p._vector, p._concentration, p._precise_kl()
+        mean, gap, _, _ = p._moments()
+        diffuse = own - q_k * mean + q_terms(Term.LOG_PARTITION)
+        tight = own + q_k * gap - q_terms(Term.LOG_PEAK)
     p_loc = cast(p_loc, dtype) if dtype == torch.float64 else p_loc
-    kl = aligned + q_k * ratio * versine(p_loc, q_loc)
+    kl = torch.where(mean < 0.5, diffuse, tight) + q_k * mean * versine(p_loc, q_loc)
 
-    if p._concentration is None or q._concentration is None:
-        smooth = p._normalizer()(Term.KL_TO_UNIFORM) + q._normalizer()(Term.LOG_PARTITION)
+    if q._natural or (isinstance(p, VonMisesFisher) and p._natural):
+        smooth = p._precise_kl() + q._normalizer()(Term.LOG_PARTITION)
         smooth = smooth - dot(p._precise_mean(), q._precise_natural())
-        kl = torch.where((p_k < 1) | (q_k < 1), smooth, kl)
+        kl = torch.where((p_k < _SMOOTH_BELOW) | (q_k < _SMOOTH_BELOW), smooth, kl)
     kl = kl - kl.detach().clamp(max=0)  # Rounding must not make it negative, nor cut its gradient.
     return expanded(kl.to(dtype), shape)

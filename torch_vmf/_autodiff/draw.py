@@ -13,6 +13,7 @@ from .._geometry import across, expanded, polar, row_dot, unit
 from .._kernels import ops, portable
 from .._kernels.formulas import Source
 from .._precision import cast, precise, widened
+from .._validation import check_generator
 from .rule import Rule, Underivable, is_differentiated
 
 _CONCENTRATION, _NATURAL, _HALF_TANGENT = map(int, Source)
@@ -43,10 +44,7 @@ def place(loc: Tensor, half_tangent: Tensor, generator: Generator | None) -> Ten
 def _seed(like: Tensor, generator: Generator | None) -> Tensor:
     if generator is None:
         return torch.randint(2**63 - 1, (), device=like.device)
-    if generator.device.type != like.device.type:
-        raise ValueError(
-            f"generator is on device {generator.device}, but the distribution is on {like.device}"
-        )
+    check_generator(generator, like.device)
     return torch.randint(2**63 - 1, (), device=like.device, generator=generator)
 
 

@@ -1,0 +1,106 @@
+import math
+
+import mpmath as mp
+import pytest
+import torch
+import truth
+from scipy import stats
+from test_gradients import assert_unbiased, copies, differences
+from test_sampling import assert_tangents, assert_uniform, assert_unit
+from torch.distributions import kl_divergence
+from torch.testing import assert_close
+
+import torch_vmf as tv
+from torch_vmf._autodiff import draw_log_gamma
+
+
+def exact_peak_and_kl(dim, kappa):
+    a, k = mp.mpf(dim - 1) / 2, mp.mpf(kappa)
+    peak = mp.loggamma(2 * a + k) - mp.loggamma(a + k) - mp.loggamma(2 * a) + mp.loggamma(a)
+    return peak, peak + k * (mp.digamma(a + k) - mp.digamma(2 * a + k))
+
+
+@pytest.mark.parametrize("dim", [2, 3, 8, 19, 26, 768, 10**6])
+def test_closed_forms_against_mpmath(dim):
+    loc, area = truth.directions(dim), truth.log_area(dim)
+    angles = torch.tensor([0, 1e-6, 1, 3, 3.1415], dtype=torch.float64)
+    x = truth.at_angle(loc, angles)
+    for kappa in [0, 1e-8, 0.01, 0.062 * (dim - 1), 0.063 * (dim - 1), 5, 1e4, 1e12]:
+        k = torch.tensor(kappa, dtype=torch.float64, requires_grad=True)
+        law, (peak, kl) = tv.PowerSpherical(loc, k), exact_peak_and_kl(dim, kappa)
+        actual = kl_divergence(law, tv.SphericalUniform(dim))
+        assert actual.item() == pytest.approx(float(kl), rel=1e-12, abs=1e-50)
+        slope = kappa * (
+            mp.psi(1, mp.mpf(dim - 1) / 2 + kappa) - mp.psi(1, mp.mpf(dim - 1) + kappa)
+        )
+        assert torch.autograd.grad(actual, k)[0].item() == pytest.approx(
+            float(slope), rel=1e-11, abs=0
+        )
+        exact = float(peak - area) + kappa * torch.where(
+            angles < 2, torch.log1p(-((angles / 2).sin() ** 2)), 2 * (angles / 2).cos().log()
+        )
+        conditioning = 1 + exact.abs() + kappa * (angles / 2).tan() + abs(float(area))
+        assert ((law.log_prob(x) - exact).abs() <= 16 * 2.0**-52 * conditioning).all()
+
+
+def test_the_antipode():
+    loc = truth.directions(4)
+    law = tv.PowerSpherical(loc, torch.tensor([0.0, 2.0]))
+    assert law.log_prob_wrt_uniform(-loc).tolist() == pytest.approx([0, -math.inf], abs=1e-14)
+
+
+@pytest.mark.parametrize("natural", [False, True])
+@pytest.mark.parametrize(
+    ("p_k", "q_k", "angle"), [(0, 3, 1), (0.5, 0.2, 2), (40, 9, 0.3), (2e9, 1e9, 1e-5)]
+)
+def test_kl_to_a_vmf(p_k, q_k, angle, natural):
+    mu = torch.eye(6, dtype=torch.float64)[0]
+    nu = truth.at_angle(mu, torch.tensor(angle, dtype=torch.float64))
+    q = tv.VonMisesFisher.from_natural(q_k * nu) if natural else tv.VonMisesFisher(nu, q_k)
+    exact = exact_peak_and_kl(6, p_k)[1] + truth.log_partition(6, q_k)
+    exact -= q_k * mp.cos(angle) * p_k / (5 + mp.mpf(p_k))
+    actual = kl_divergence(tv.PowerSpherical(mu, p_k), q).item()
+    assert actual == pytest.approx(float(exact), rel=1e-11)
+
+
+@pytest.mark.parametrize(("dim", "kappa"), [(2, 0.0), (2, 3.0), (3, 1e4), (100, 70.0)])
+def test_samples(dim, kappa, dtype, backend):
+    loc, eps = truth.awkward_directions(8000, dim).to(dtype), torch.finfo(dtype).eps
+    x = tv.PowerSpherical(loc, kappa).sample()
+    angle, beta = truth.angle_between(x, loc), stats.beta((dim - 1) / 2, (dim - 1) / 2 + kappa)
+    ends = ((angle + shift).clamp(0, math.pi) for shift in (-eps, eps))
+    assert_uniform(*(beta.cdf((end / 2).sin().square().numpy()) for end in ends))
+    if kappa * eps < 1:  # Otherwise rounding hides the tangent.
+        assert_tangents(x, loc)
+    assert_unit(x)
+
+
+@pytest.mark.parametrize("alpha", [0.5, 0.8, 3.0, 40.0, 1e4, 1e8])
+def test_a_gamma_variate_keeps_its_quantile(alpha):
+    shape = torch.full((2000,), alpha, dtype=torch.float64, requires_grad=True)
+    log_variate = draw_log_gamma(shape, None)
+    (slope,) = torch.autograd.grad(log_variate.sum(), shape)
+    step, variate = 1e-4 * alpha**0.5, log_variate.detach().exp().numpy()
+    mass = stats.gamma.cdf(variate, alpha)
+    above, below = (torch.tensor(stats.gamma.ppf(mass, alpha + h)).log() for h in (step, -step))
+    assert_close(slope, (above - below) / (2 * step), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("dim", "kappa"), [(2, 0.3), (5, 6.0)])
+def test_averaged_gradients_of_samples(dim, kappa, backend):
+    linear, matrix = truth.directions(dim), torch.randn(dim, dim, dtype=torch.float64)
+
+    def build(p):
+        return tv.PowerSpherical(truth.normalized(p[..., 1:]), p[..., 0])
+
+    def expectation(p):
+        mean = build(p).mean
+        return mean @ linear + (matrix * (build(p).covariance_matrix + mean.outer(mean))).sum()
+
+    point = torch.cat([torch.tensor([kappa]).double(), truth.directions(dim)])
+    rows = copies(point)
+    x = build(rows).rsample()
+    values = x @ linear + (x @ matrix * x).sum(-1)
+    values.sum().backward()
+    assert_unbiased(values.detach(), expectation(point))
+    assert_unbiased(rows.grad, differences(expectation, point))

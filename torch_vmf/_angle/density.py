@@ -1,0 +1,88 @@
+"""The density of y, and its integral over one interval."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels.quadrature import gauss_legendre
+from .._precision import constant
+
+Profile = Callable[[Tensor], Tensor]
+
+_PLAIN_RULE, _GRADED_RULE = gauss_legendre(10), gauss_legendre(40)
+
+
+def y_limit(dtype: torch.dtype) -> float:
+    """The largest |y| whose sine is a normal number."""
+    return 700.0 if dtype == torch.float64 else 80.0
+
+
+def log_zero(dtype: torch.dtype) -> float:
+    """Stands for log 0, since sums of -inf have NaN derivatives."""
+    return torch.finfo(dtype).min / 8
+
+
+def log_sine(y: Tensor) -> Tensor:
+    return -torch.log1p(2 * torch.sinh(y / 2).square())
+
+
+def log_sine_integral(dim: int) -> float:
+    """Log of the integral of sin^(dim - 2) from 0 to pi: sqrt(pi) Gamma(a) / Gamma(a + 1/2)."""
+    a = (dim - 1) / 2
+    if a < 100:
+        return math.log(math.sqrt(math.pi) * math.gamma(a) / math.gamma(a + 0.5))
+    return math.log(math.pi / a) / 2 + 1 / (8 * a) - 1 / (192 * a**3) + 1 / (640 * a**5)
+
+
+def along_first(values: Tensor, rank: int) -> Tensor:
+    """A vector as the first of `rank + 1` axes."""
+    return values.reshape(-1, *[1] * rank)
+
+
+class Density(NamedTuple):
+    """The density of y, scaled so that a profile of 0 has mass 1."""
+
+    profile: Profile
+    dim: int
+
+    def log_uniform(self, y: Tensor) -> Tensor:
+        return (self.dim - 1) * log_sine(y) - log_sine_integral(self.dim)
+
+    def log(self, y: Tensor) -> Tensor:
+        return self.profile(y).clamp(min=log_zero(y.dtype)) + self.log_uniform(y)
+
+    def log_integral(self, start: Tensor, end: Tensor, graded: bool) -> Tensor:
+        """Log of the mass between two points, in either order."""
+        y, log_weights = self._graded_nodes(start, end) if graded else plain_nodes(start, end)
+        return (self.log(y) + log_weights).logsumexp(0)
+
+    def _graded_nodes(self, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+        """Nodes that crowd towards the denser end, for a far tail that falls by any amount."""
+        with torch.no_grad():
+            ends = self.log(torch.stack([start, end])).detach()
+        near = torch.where(ends[0] >= ends[1], start, end)
+        span = torch.where(ends[0] >= ends[1], end, start) - near
+        with torch.no_grad():
+            share = (torch.finfo(span.dtype).eps ** 0.25 / span.abs()).clamp(max=1)
+            # How far the log-density would fall over the span at its first slope. A jump is no
+            # slope, so that may not be far more than it does fall.
+            fall = (ends.amax(0) - self.log(near + share * span)) / share
+            fall = torch.minimum(fall, 50 * (ends[0] - ends[1]).abs()).detach().clamp(1e-3, 1e30)
+        nodes, weights = (along_first(constant(part, span), span.dim()) for part in _GRADED_RULE)
+        rate = torch.log1p(fall.clamp(max=400))
+        log_weights = _log_width(span) + torch.log(weights * rate / fall) + rate * nodes
+        return near + span * torch.expm1(rate * nodes) / fall, log_weights
+
+
+def plain_nodes(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss-Legendre nodes and the logs of their weights, along a new first axis."""
+    span = end - start
+    nodes, weights = (along_first(constant(part, span), span.dim()) for part in _PLAIN_RULE)
+    return start + span * nodes, _log_width(span) + weights.log()
+
+
+def _log_width(span: Tensor) -> Tensor:
+    return span.abs().clamp(min=torch.finfo(span.dtype).tiny).log()

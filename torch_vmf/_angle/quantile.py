@@ -1,0 +1,90 @@
+"""Quantiles of y, and draws by inversion, with implicit gradients."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from .._autodiff import differentiable_once, is_differentiated, is_free_to_read
+from .._geometry import broadcast_shape
+from .table import Table, look_up, search
+
+_FIXED_STEPS, _MOST_STEPS = 12, 80
+# From this many draws a row, cutting each panel into _PIECES costs less than Newton's steps.
+_MANY_DRAWS, _PIECES = 512, 32
+_ONCE = "quantiles and samples have no second derivative in the parameters of the angle"
+
+
+def quantile(table: Table, below: Tensor, above: Tensor) -> Tensor:
+    """The y that has these two masses, which sum to 1, below and above it."""
+    shape = broadcast_shape(below.shape, table.edges.shape[1:])
+    upper, mass = (above < below).expand(shape), torch.where(above < below, above, below)
+    target = torch.where(mass == 0, 0.25, mass).log()
+    y = _with_gradient(table, _solve(table, target.detach(), upper), target, upper)
+    return torch.where(mass == 0, torch.where(upper, math.inf, -math.inf), y)
+
+
+def draw_y(table: Table, shape: torch.Size, generator: Generator | None) -> Tensor:
+    edges = table.edges
+    source: dict[str, Any] = {} if generator is None else {"generator": generator}
+    u = torch.rand(shape, dtype=edges.dtype, device=edges.device, **source)
+    u = u.clamp(min=torch.finfo(u.dtype).eps / 4)
+    if shape.numel() < _MANY_DRAWS * edges.shape[1:].numel():
+        return quantile(table, u, 1 - u)
+    with torch.no_grad():
+        y = _interpolate(table.refined(_PIECES), u).detach()
+    if not is_differentiated(table.log_total):
+        return y
+    return _with_gradient(table, y, torch.zeros_like(y), u > 0.5)
+
+
+def _with_gradient(table: Table, y: Tensor, target: Tensor, upper: Tensor) -> Tensor:
+    """Move `y` so that the log of its tail's mass stays at `target`."""
+    if not is_differentiated(table.log_total, target):
+        return y
+    tail = table.log_tail(table.log_tails_at_edges(), y, search(table.edges, y), upper)
+    # A point can round to just outside the support, where it has no density.
+    reach = (tail - table.log_density(y)).detach().exp().nan_to_num(math.nan, 0)
+    miss = (tail - tail.detach()) - (target - target.detach())
+    return differentiable_once(y + torch.where(upper, reach, -reach) * miss, _ONCE)
+
+
+@torch.no_grad()
+def _solve(table: Table, target: Tensor, upper: Tensor) -> Tensor:
+    """Newton's method on the log of the tail's mass, kept inside a shrinking bracket."""
+    tails = table.log_tails_at_edges().detach()
+    below, above = tails.chunk(2)
+    target = target.expand(upper.shape)
+    panel = torch.where(upper, search(-above, -target), search(below, target))
+    low, high = look_up(table.edges, panel), look_up(table.edges, panel + 1)
+    y, watching, eps = (low + high) / 2, is_free_to_read(tails, target), torch.finfo(low.dtype).eps
+    for _ in range(_MOST_STEPS if watching else _FIXED_STEPS):
+        tail = table.log_tail(tails, y, panel, upper).detach()
+        miss = torch.where(upper, tail - target, target - tail)
+        low, high = torch.where(miss > 0, y, low), torch.where(miss > 0, high, y)
+        step = miss * (tail - table.log_density(y).detach()).exp()
+        settled = (miss.abs() < eps**0.55) | (high - low <= 4 * eps * y.abs())
+        inside = (low <= y + step) & (y + step <= high)
+        y = torch.where(inside, y + step, torch.where(settled, y, (low + high) / 2))
+        if watching and (settled | miss.isnan()).all():
+            break
+    return torch.where(target.isnan(), math.nan, y)
+
+
+def _interpolate(table: Table, u: Tensor) -> Tensor:
+    """Invert the CDF on narrow panels by a rational quadratic, which is monotone at any slopes."""
+    masses = (table.log_masses - table.log_total).exp()
+    sums = torch.cat([torch.zeros_like(masses[:1]), masses.cumsum(0)])
+    sums = sums / sums[-1]
+    width, density = table.edges.diff(dim=0), table.log_density(table.edges).exp()
+    first, last = (
+        (masses / (end * width)).nan_to_num(1.0).clamp(max=1e6)
+        for end in (density[:-1], density[1:])
+    )
+    panel = search(sums, u)
+    share = (u - look_up(sums, panel)) / look_up(sums.diff(dim=0), panel)
+    mixed = share * (1 - share)
+    rise = torch.addcmul(share.square(), look_up(first, panel), mixed)
+    run = 1 + look_up(first + last - 2, panel) * mixed
+    return torch.addcmul(look_up(table.edges, panel), look_up(width, panel), rise / run)

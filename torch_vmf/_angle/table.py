@@ -1,0 +1,104 @@
+"""The masses of a partition's panels, and the tails and means that follow from them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._autodiff import limit_derivatives
+from .._geometry import broadcast_shape
+from .density import Density, Profile, along_first, log_zero, plain_nodes, y_limit
+from .partition import Partition, partition
+
+_ROUGH = (
+    "this derivative of a Saw law needs a smoother log_g: a jump in g rules out gradients in the "
+    "concentration and in tensors of log_g, and a kink rules out second derivatives"
+)
+
+
+class Table:
+    """The law of y for each row of parameters, differentiable through the density at fixed nodes.
+
+    With `far`, every panel has relative accuracy, however light it is. Without, it is cheaper, and
+    accurate relative to the whole mass.
+    """
+
+    def __init__(self, density: Density, panels: Partition, far: bool) -> None:
+        self.density, self.edges, self.orders, self.far = density, *panels, far
+        self.log_masses = density.log_integral(self.edges[:-1], self.edges[1:], far)
+        self.log_total = limit_derivatives(self.log_masses.logsumexp(0), self.orders, _ROUGH)
+
+    @classmethod
+    def of(cls, profile: Profile, dim: int, rows: Tensor, far: bool = False) -> "Table":
+        """`rows` has the shape that the profile's parameters broadcast to, in the precise dtype."""
+        density = Density(profile, dim)
+        return cls(density, partition(density, rows), far)
+
+    def refined(self, pieces: int) -> "Table":
+        cuts = torch.arange(pieces, dtype=self.edges.dtype, device=self.edges.device) / pieces
+        cuts = along_first(cuts, self.edges.dim() - 1)
+        inner = torch.lerp(self.edges[:-1, None], self.edges[1:, None], cuts).flatten(0, 1)
+        edges = torch.cat([inner, self.edges[-1:]])
+        return Table(self.density, Partition(edges, self.orders), self.far)
+
+    def nodes(self) -> tuple[Tensor, Tensor]:
+        """Nodes along the first axis, and the logs of their weights in dy."""
+        y, log_weights = plain_nodes(self.edges[:-1], self.edges[1:])
+        return y.flatten(0, 1), log_weights.flatten(0, 1)
+
+    def log_density(self, y: Tensor) -> Tensor:
+        return self.density.log(y) - self.log_total
+
+    def log_tails_at_edges(self) -> Tensor:
+        """The mass below each edge and then the mass above each, along the first axis."""
+        masses = self.log_masses - self.log_total
+        return torch.cat([_log_sums_before(masses), _log_sums_before(masses.flip(0)).flip(0)])
+
+    def log_tail(self, tails: Tensor, y: Tensor, panel: Tensor, upper: Tensor) -> Tensor:
+        """Log of the mass above a point in a known panel where `upper`, else of that below it."""
+        edge = panel + upper
+        inside = self.density.log_integral(y, look_up(self.edges, edge), self.far) - self.log_total
+        return torch.stack([inside, look_up(tails, edge + len(self.edges) * upper)]).logsumexp(0)
+
+    def log_cdf_and_survival(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Each comes from the lighter tail, so both keep their relative accuracy."""
+        y = y.expand(broadcast_shape(y.shape, self.edges.shape[1:]))
+        limit, tails = y_limit(y.dtype) - 1, self.log_tails_at_edges()
+        below_middle = tails[: len(self.edges)].detach() < math.log(0.5)
+        upper = y > torch.where(below_middle, self.edges, -math.inf).amax(0)
+        inside = y.clamp(-limit, limit)
+        # A point on an edge goes to the panel on its tail's side, which gives it a gradient.
+        nudge = 4 * torch.finfo(y.dtype).eps * (1 + inside.detach().abs())
+        panel = search(self.edges, inside.detach() + torch.where(upper, nudge, -nudge))
+        light = self.log_tail(tails, inside, panel, upper).clamp(max=0)
+        light = torch.where(y.isinf() | (light < log_zero(y.dtype) / 2), -math.inf, light)
+        heavy = torch.log1p(-light.exp())
+        return torch.where(upper, heavy, light), torch.where(upper, light, heavy)
+
+
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """Entries along the first axis of each row's table. Its rows broadcast against `index`."""
+    rows = table.shape[1:]
+    if rows.numel() != 1:
+        index = index * rows.numel() + torch.arange(rows.numel(), device=index.device).view(rows)
+    return table.reshape(-1).index_select(0, index.reshape(-1)).view(index.shape)
+
+
+def search(table: Tensor, values: Tensor) -> Tensor:
+    """For each value, the last of its row's ascending entries below it, short of the very last."""
+    index, count = torch.zeros_like(values, dtype=torch.int64), len(table) - 1
+    while count > 1:
+        half = count // 2
+        index = torch.add(index, look_up(table[half:], index) < values, alpha=half)
+        count -= half
+    return index
+
+
+def _log_sums_before(logs: Tensor) -> Tensor:
+    """A scan by doubling: `logcumsumexp` has no usable second or forward-mode derivative."""
+    nothing = torch.full_like(logs, log_zero(logs.dtype))
+    sums, reach = torch.cat([nothing[:1], logs]), 1
+    while reach < len(logs):
+        sums = torch.stack([sums, torch.cat([nothing[:reach], sums[:-reach]])]).logsumexp(0)
+        reach *= 2
+    return sums
