@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 
 from ._angle import Moments
 from ._autodiff import draw_log_gamma
-from ._precision import in_range, precise
+from ._precision import constant, in_range, precise
 from ._symmetric import DirectedDistribution
 
 # B_2n / (2n (2n - 1)), the coefficients of Stirling's series, which is exact from 12 up.
@@ -57,10 +57,11 @@ class PowerSpherical(DirectedDistribution):
         closed = (2 * a - 0.5) * torch.log1p(k / (2 * a)) - (a - 0.5) * torch.log1p(k / a)
         closed = closed - (k / (a + k)) * (a / 2) / (2 * a + k) + k * slope - remainder
 
-        series, ratio = torch.zeros_like(k), (k / a).clamp(max=0.25)
-        for n in range(20, 1, -1):
-            series = series * -ratio + (n - 1) / n * (_zeta(n, a) - _zeta(n, 2 * a) / 2**n)
-        return torch.where(k < a / 8, series * ratio.square(), closed)
+        n = torch.arange(2, 21, dtype=torch.float64, device="cpu")
+        series = (1 - 1 / n) * (-a) ** n * (torch.special.zeta(n, a) - torch.special.zeta(n, 2 * a))
+        n, series = (t.to(k.dtype).to(k.device, non_blocking=True) for t in (n, series))
+        near_zero = (series * (k / a).clamp(max=0.25).unsqueeze(-1) ** n).sum(-1)
+        return torch.where(k < a / 8, near_zero, closed)
 
     def _moments(self) -> Moments:
         a, k = (self.dim - 1) / 2, in_range(self._concentration)
@@ -87,17 +88,7 @@ def _stirling_terms(a: float, k: Tensor) -> tuple[Tensor, Tensor]:
     step = torch.log1p(1 / low)
     value = ((low + 0.5) * step - 1).sum(-1)
     slope = (step - (1 / low + 1 / (low + 1)) / 2).sum(-1)
-    inverse = 1 / (x + shifts)
-    for n, coefficient in enumerate(_STIRLING):
-        term = coefficient * inverse ** (2 * n + 1)
-        value, slope = value + term, slope - (2 * n + 1) * term * inverse
+    powers = 1 + 2 * torch.arange(len(_STIRLING), device=k.device)
+    terms = constant(_STIRLING, k) * (x + shifts).unsqueeze(-1) ** -powers
+    value, slope = value + terms.sum(-1), slope - (powers * terms).sum(-1) / (x + shifts)
     return value[0] - value[1] - value[2] + value[3], slope[0] - slope[1]
-
-
-def _zeta(n: int, x: float) -> float:
-    """x^n times Hurwitz's zeta(n, x), by the Euler-Maclaurin formula."""
-    far = x + 24
-    tail = far / (n - 1) + 0.5
-    for j, coefficient in enumerate(_STIRLING):
-        tail += coefficient * math.comb(n + 2 * j, 2 * j) * n / far ** (2 * j + 1)
-    return sum([(x / (x + j)) ** n for j in range(24)]) + (x / far) ** n * tail

@@ -57,7 +57,7 @@ class VonMisesFisher(DirectedDistribution):
     @property
     def loc(self) -> Tensor:
         """The mean directions as given. A natural parameter of zero has the first axis."""
-        return self.mode if self._natural else super().loc
+        return self.mode if self._natural else self._per_coordinate(self._vector)
 
     @property
     def concentration(self) -> Tensor:
@@ -71,13 +71,13 @@ class VonMisesFisher(DirectedDistribution):
     @property
     def variance(self) -> Tensor:
         """The variance of each coordinate."""
-        if not self._natural:
-            return super().variance
         loc, k = self._polar(_SMOOTH_BELOW)
-        terms, squares = self._normalizer(), precise(self._vector).square()
-        smooth = terms(Term.SPREAD)[..., None] + terms.elongation()[..., None] * squares
         variance = coordinate_variance(unit(loc), _moments(k, self.dim))
-        return self._per_coordinate(torch.where(k[..., None] < _SMOOTH_BELOW, smooth, variance))
+        if self._natural:
+            terms, squares = self._normalizer(), precise(self._vector).square()
+            smooth = terms(Term.SPREAD)[..., None] + terms.elongation()[..., None] * squares
+            variance = torch.where(k[..., None] < _SMOOTH_BELOW, smooth, variance)
+        return self._per_coordinate(variance)
 
     @property
     def covariance_matrix(self) -> Tensor:
@@ -119,7 +119,8 @@ class VonMisesFisher(DirectedDistribution):
 
     @property
     def _dtype(self) -> torch.dtype:
-        return result_dtype(self._vector.dtype) if self._natural else super()._dtype
+        k = self._vector if self._natural else self._concentration
+        return result_dtype(self._vector.dtype, k.dtype)
 
     def _polar(self, shortest: float = 0.0) -> tuple[Tensor, Tensor]:
         """Directions, of any length, and concentrations: 0 for a natural one below `shortest`."""

@@ -32,9 +32,11 @@ def partition(density: Density, rows: Tensor) -> Partition:
     cuts, watching = along_first(cuts, rows.dim() + 1), is_free_to_read(mass)
 
     for _ in range(_MOST_ROUNDS if watching else _FIXED_ROUNDS):
-        if watching and not (error.amax(0) - mass.logsumexp(0) > math.log(tolerance)).any():
+        # Derivatives divide a panel's error by its width, so the narrow ones count for more.
+        urgency = error - (_log_relative_width(density, start, end) + 7).clamp(-7, 0)
+        if watching and not (urgency.amax(0) - mass.logsumexp(0) > math.log(tolerance)).any():
             break
-        worst = error.topk(_SPLITS, dim=0).indices
+        worst = urgency.topk(_SPLITS, dim=0).indices
         points = torch.lerp(start.gather(0, worst), end.gather(0, worst), cuts)
         new_start, new_end = points[:-1].flatten(0, 1), points[1:].flatten(0, 1)
         new_mass, new_error = _examine(density, new_start, new_end)
@@ -53,12 +55,17 @@ def partition(density: Density, rows: Tensor) -> Partition:
         )
     # A derivative moves a jump or a kink across the nodes, so each order divides the error of its
     # panel by that panel's width.
-    log_width = ((end - start).clamp(min=eps**2) * math.sqrt(density.dim)).log()
+    log_width = _log_relative_width(density, start, end)
     trusted = math.log(max(1e-4, eps**0.25))
     orders = sum(((error - n * log_width).amax(0) < trusted).long() for n in (1, 2, 3))
     lost = unresolved | ~(total > log_zero(rows.dtype) / 2)
     edges = torch.where(lost, math.nan, edges.sort(0).values)
     return Partition(edges, torch.where(lost, 3, orders))
+
+
+def _log_relative_width(density: Density, start: Tensor, end: Tensor) -> Tensor:
+    """Log of each panel's width over that of a peak."""
+    return ((end - start).clamp(min=1e-30) * math.sqrt(density.dim)).log()
 
 
 def _examine(density: Density, start: Tensor, end: Tensor) -> tuple[Tensor, Tensor]:
