@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import truth
-from laws import LAWS
+from laws import LAWS, PARTS
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Categorical, Independent, MixtureSameFamily, kl_divergence
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
@@ -16,42 +16,52 @@ from torch.utils.checkpoint import checkpoint
 import torch_vmf as tv
 
 DIM = 4
+VARIANCES = "variance", "covariance_matrix"
+FIRST_MOMENTS = "entropy", "kl_to_uniform", "kl_to_other", "kl_from_uniform", "mean"
 
 
 @pytest.fixture(params=LAWS)
-def build(request, backend):
-    return LAWS[request.param].build
+def entry(request, backend):
+    return LAWS[request.param]
 
 
 @pytest.fixture(params=[name for name, entry in LAWS.items() if entry.has_parameters])
 def learnable(request, backend):
-    return LAWS[request.param].build
+    return LAWS[request.param]
 
 
-def inputs(*batch, dtype=torch.float64, dim=DIM, requires_grad=False):
+def inputs(entry, *batch, dtype=torch.float64, dim=DIM, requires_grad=False):
     """Concentrations on both sides of 1, where formulas change."""
     scalar = torch.linspace(-2.5, 2, torch.Size(batch).numel()).view(batch).to(dtype)
-    vector = torch.randn(*batch, dim).to(dtype)
+    vector = torch.randn(*batch, *entry.space.event_shape(dim)).to(dtype)
     return vector.requires_grad_(requires_grad), scalar.requires_grad_(requires_grad)
 
 
-def exact_parts(law, x):
+def points(entry, *batch, dim=DIM):
+    return entry.space.points(*batch, *entry.space.event_shape(dim))
+
+
+def exact_parts(entry, law, x, names=FIRST_MOMENTS + VARIANCES):
     """Everything about a law that is not random."""
-    uniform = tv.SphericalUniform(x.shape[-1], device=x.device)
-    other = tv.VonMisesFisher(torch.ones_like(x[0]) / x.shape[-1] ** 0.5, 3.0)
-    pairwise = law.log_prob(x.view(-1, *[1] * len(law.batch_shape), x.shape[-1]))
-    return (
-        *(law.log_prob(x[0]), law.log_prob_wrt_uniform(x[0]), pairwise, law.entropy()),
-        *(kl_divergence(law, uniform), kl_divergence(law, other), kl_divergence(uniform, law)),
-        *(law.mean, law.variance, law.covariance_matrix),
-    )
+    pairwise = law.log_prob(x[(slice(None), *[None] * len(law.batch_shape))])
+    parts = [PARTS[name](law, entry.space, x[0]) for name in names if name not in entry.lacks]
+    return law.log_prob(x[0]), law.log_prob_wrt_uniform(x[0]), pairwise, *parts
 
 
-def step(build, vector, scalar):
+def draw(law, *args, **kwargs):
+    """Samples, with gradients if the law has them."""
+    return (law.rsample if law.has_rsample else law.sample)(*args, **kwargs)
+
+
+def step(entry, vector, scalar):
     """A training step's loss for each batch member."""
-    law = build(vector, scalar)
-    x, uniform = law.rsample(), tv.SphericalUniform(vector.shape[-1], device=vector.device)
-    return x[..., 0] * x[..., 1] + law.log_prob(x) + 2 * kl_divergence(law, uniform)
+    law = entry.build(vector, scalar)
+    x = draw(law)
+    entries = x.flatten(-len(law.event_shape))
+    loss = entries[..., 0] * entries[..., 1] + law.log_prob(x)
+    if "kl_to_uniform" in entry.lacks:
+        return loss
+    return loss + 2 * PARTS["kl_to_uniform"](law, entry.space, x.new_zeros(law.event_shape))
 
 
 def seeded(function, *args, **kwargs):
@@ -66,73 +76,89 @@ def value_and_gradients(function, *args):
 
 @pytest.mark.parametrize("sample_shape", [(), (5,), (0,), (2, 1)])
 @pytest.mark.parametrize("batch", [(), (3,), (0,), (2, 3)])
-def test_shapes_and_dtypes(build, batch, sample_shape, dtype):
-    law, wide = build(*inputs(*batch, dtype=dtype)), torch.promote_types(dtype, torch.float32)
-    assert (law.batch_shape, law.event_shape) == (batch, (DIM,))
+def test_shapes_and_dtypes(entry, batch, sample_shape, dtype):
+    law = entry.build(*inputs(entry, *batch, dtype=dtype))
+    event, wide = entry.space.event_shape(DIM), torch.promote_types(dtype, torch.float32)
+    assert (law.batch_shape, law.event_shape) == (batch, event)
     x = law.sample(sample_shape)
-    assert (x.shape, x.dtype) == ((*sample_shape, *batch, DIM), dtype)
+    assert (x.shape, x.dtype) == ((*sample_shape, *batch, *event), dtype)
     assert law.support.check(x).all()
     assert (law.log_prob(x).shape, law.log_prob(x).dtype) == ((*sample_shape, *batch), wide)
-    assert (law.entropy().shape, law.entropy().dtype) == (batch, wide)
-    for moment in (law.mean, law.mode, law.variance, law.covariance_matrix[..., 0]):
-        assert (moment.shape, moment.dtype) == ((*batch, DIM), dtype)
+    expected = dict.fromkeys(("mean", "mode", "variance"), ((*batch, *event), dtype))
+    expected |= {"entropy": (batch, wide), "covariance_matrix": ((*batch, DIM, DIM), dtype)}
+    for name in expected.keys() - entry.lacks:
+        part = PARTS[name](law, entry.space, x)
+        assert (part.shape, part.dtype) == expected[name], name
     assert type(law).__name__ in repr(law)
 
 
+def test_what_a_law_lacks_raises(entry):
+    law = entry.build(*inputs(entry, 3))
+    assert law.has_rsample == ("rsample" not in entry.lacks)
+    for name in entry.lacks:
+        with pytest.raises((NotImplementedError, AttributeError)):
+            PARTS[name](law, entry.space, points(entry))
+
+
 def test_an_empty_batch_has_empty_gradients(learnable):
-    args = inputs(0, requires_grad=True)
-    pairwise = learnable(*args).log_prob(truth.directions(3, 1, DIM))
+    args = inputs(learnable, 0, requires_grad=True)
+    pairwise = learnable.build(*args).log_prob(points(learnable, 3, 1))
     (step(learnable, *args).sum() + pairwise.sum()).backward()
-    assert [arg.grad.shape for arg in args] == [(0, DIM), (0,)]
+    assert [arg.grad.shape for arg in args] == [(0, *learnable.space.event_shape(DIM)), (0,)]
 
 
-def test_expand(build):
-    vector, scalar = inputs(3)
-    law, x = build(vector, scalar).expand((2, 3)), truth.directions(5, DIM)
-    full = build(vector.repeat(2, 1, 1), scalar.repeat(2, 1))
-    assert_close(exact_parts(law, x), exact_parts(full, x))
+def test_expand(entry):
+    vector, scalar = inputs(entry, 3)
+    law, x = entry.build(vector, scalar).expand((2, 3)), points(entry, 5)
+    full = entry.build(torch.stack([vector, vector]), torch.stack([scalar, scalar]))
+    assert_close(exact_parts(entry, law, x), exact_parts(entry, full, x))
     assert_close(seeded(law.sample, (4,)), seeded(full.sample, (4,)))
     with pytest.raises(ValueError, match="batch_shape"):
         law.expand((3,))
 
 
-def test_generator(build):
-    law, state = build(*inputs(3)), torch.get_rng_state()
-    first, second = (torch.Generator().manual_seed(7) for _ in range(2))
-    x = law.sample((5,), generator=first)
-    assert torch.equal(x, law.rsample((5,), generator=second))
+def test_generator(entry):
+    law, untouched = entry.build(*inputs(entry, 3)), seeded(torch.rand, 5)
+    first, second = (torch.Generator(untouched.device).manual_seed(7) for _ in range(2))
+    x = seeded(law.sample, (5,), generator=first)
+    assert torch.equal(x, draw(law, (5,), generator=second))
     assert not torch.equal(x, law.sample((5,), generator=first))
-    assert torch.equal(state, torch.get_rng_state())
+    assert torch.equal(untouched, torch.rand(5))
 
 
 def test_sample_is_rsample_without_gradients(learnable, dtype):
-    law = learnable(*inputs(3, dtype=dtype, requires_grad=True))
-    plain, attached = seeded(law.sample, (5,)), seeded(law.rsample, (5,))
-    assert attached.requires_grad and not plain.requires_grad
+    law = learnable.build(*inputs(learnable, 3, dtype=dtype, requires_grad=True))
+    plain, attached = seeded(law.sample, (5,)), seeded(draw, law, (5,))
+    assert attached.requires_grad == law.has_rsample and not plain.requires_grad
     assert_close(plain, attached)
 
 
-def test_independent(build):
-    law = build(*inputs(2, 3))
+def test_independent(entry):
+    law = entry.build(*inputs(entry, 2, 3))
     joint = Independent(law, 1)
-    x = joint.rsample((5,))
+    x = draw(joint, (5,))
     assert_close(joint.log_prob(x), law.log_prob(x).sum(-1))
-    assert_close(kl_divergence(joint, joint), torch.zeros(2, dtype=torch.float64))
+    if "kl_to_itself" not in entry.lacks:
+        assert_close(kl_divergence(joint, joint), torch.zeros(2, dtype=torch.float64))
 
 
-def test_mixture_same_family(build):
-    law, weights = build(*inputs(3)), torch.tensor([0.2, 0.3, 0.5], dtype=torch.float64)
+def test_mixture_same_family(entry):
+    law, weights = (
+        entry.build(*inputs(entry, 3)),
+        torch.tensor([0.2, 0.3, 0.5], dtype=torch.float64),
+    )
     mixture = MixtureSameFamily(Categorical(weights), law)
     x = mixture.sample((20000,))
     assert_close(mixture.log_prob(x).exp(), law.log_prob(x[:, None]).exp() @ weights)
     assert_close(x.mean(0), mixture.mean, rtol=0, atol=0.02)
-    assert_close(x.var(0), mixture.variance, rtol=0, atol=0.02)
+    if "variance" not in entry.lacks:
+        assert_close(x.var(0), mixture.variance, rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda law: pickle.loads(pickle.dumps(law))])
-def test_copies(build, clone):
-    law, x = build(*inputs(3)).expand((2, 3)), truth.directions(5, DIM)
-    assert_close(exact_parts(law, x), exact_parts(clone(law), x), rtol=0, atol=0)
+def test_copies(entry, clone):
+    law, x = entry.build(*inputs(entry, 3)).expand((2, 3)), points(entry, 5)
+    assert_close(exact_parts(entry, law, x), exact_parts(entry, clone(law), x), rtol=0, atol=0)
     assert torch.equal(seeded(law.sample), seeded(clone(law).sample))
 
 
@@ -141,20 +167,37 @@ def test_nothing_differentiable_is_cached():
     x = truth.directions(5, DIM)
     for law in (tv.VonMisesFisher(loc, kappa), tv.VonMisesFisher.from_natural(loc)):
         with torch.no_grad():
-            exact_parts(law, x)
+            exact_parts(LAWS["vmf"], law, x)
         for _ in range(2):
-            for part in exact_parts(law, x):
+            for part in exact_parts(LAWS["vmf"], law, x):
                 part.sum().backward()
         copy.deepcopy(law)
 
 
+def test_a_law_may_be_used_again(learnable):
+    args, x = inputs(learnable, 3, requires_grad=True), points(learnable, 5)
+    law = learnable.build(*args)
+    with torch.no_grad():
+        exact_parts(learnable, law, x)
+    gradients = [
+        [
+            torch.autograd.grad(part.sum(), args, retain_graph=True)
+            for part in exact_parts(learnable, one, x)
+        ]
+        for one in (law, learnable.build(*args))
+    ]
+    assert_close(*gradients)
+
+
 def test_inputs_are_left_alone_and_may_be_non_contiguous(learnable):
-    vector, scalar = torch.randn(DIM, 6).double().T[::2], torch.randn(3, 2).double()[:, 1]
-    x = truth.directions(5, DIM).T.contiguous().T
+    vector, scalar = (
+        t.transpose(0, -1).contiguous().transpose(0, -1)[::2] for t in inputs(learnable, 6)
+    )
+    x = points(learnable, 5).mT.contiguous().mT
     dense = [tensor.contiguous() for tensor in (vector, scalar, x)]
     assert_close(
-        learnable(vector, scalar).log_prob(x[:, None]),
-        learnable(*dense[:2]).log_prob(dense[2][:, None]),
+        learnable.build(vector, scalar).log_prob(x[:, None]),
+        learnable.build(*dense[:2]).log_prob(dense[2][:, None]),
     )
     assert_close(
         *(
@@ -183,41 +226,43 @@ def test_parameters_may_be_any_view(view, backend):
 
 
 def test_first_and_second_derivatives_match_differences(learnable):
-    def parts(vector, scalar, x):
-        return exact_parts(learnable(vector, scalar), x)
+    def parts(vector, scalar, x, **names):
+        return exact_parts(learnable, learnable.build(vector, scalar), x, **names)
 
-    args = (*inputs(3, requires_grad=True), truth.directions(2, DIM).requires_grad_())
+    args = (*inputs(learnable, 3, requires_grad=True), points(learnable, 2).requires_grad_())
     assert gradcheck(parts, args, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
-    without_variances = lambda *args: parts(*args)[:-2]
+    without_variances = lambda *args: parts(*args, names=FIRST_MOMENTS)
     assert gradgradcheck(without_variances, args, check_fwd_over_rev=True, fast_mode=True)
 
 
-def test_vmap_of_exact_parts(build):
-    (vector, scalar), x = inputs(3, 2), truth.directions(3, 5, DIM)
-    mapped = vmap(lambda v, s, x: exact_parts(build(v, s), x), (1, 0, 0))
-    looped = [exact_parts(build(v, s), y) for v, s, y in zip(vector, scalar, x, strict=True)]
+def test_vmap_of_exact_parts(entry):
+    (vector, scalar), x = inputs(entry, 3, 2), points(entry, 3, 5)
+    mapped = vmap(lambda v, s, x: exact_parts(entry, entry.build(v, s), x), (1, 0, 0))
+    looped = [
+        exact_parts(entry, entry.build(v, s), y) for v, s, y in zip(vector, scalar, x, strict=True)
+    ]
     expected = [torch.stack(parts) for parts in zip(*looped, strict=True)]
     assert_close(mapped(vector.transpose(0, 1), scalar, x), expected)
 
 
-def test_vmap_of_samples(build):
-    vector, scalar = inputs(3)
+def test_vmap_of_samples(entry):
+    vector, scalar = inputs(entry, 3)
 
-    def draw(vector, scalar):
-        return build(vector, scalar).rsample((20000,))
+    def many(vector, scalar):
+        return draw(entry.build(vector, scalar), (20000,))
 
-    x = vmap(draw, randomness="different")(vector, scalar)
-    assert_close(x.mean(1), build(vector, scalar).mean, rtol=0, atol=0.02)
-    x = vmap(lambda _: draw(vector[0], scalar[0]), randomness="different")(scalar)
+    x = vmap(many, randomness="different")(vector, scalar)
+    assert_close(x.mean(1), entry.build(vector, scalar).mean, rtol=0, atol=0.02)
+    x = vmap(lambda _: many(vector[0], scalar[0]), randomness="different")(scalar)
     assert not torch.equal(x[0], x[1])
-    looped = torch.stack([seeded(draw, *member) for member in zip(vector, scalar, strict=True)])
-    assert_close(seeded(vmap(draw, randomness="same"), vector, scalar), looped)
+    looped = torch.stack([seeded(many, *member) for member in zip(vector, scalar, strict=True)])
+    assert_close(seeded(vmap(many, randomness="same"), vector, scalar), looped)
     with pytest.raises(RuntimeError, match="randomness"):
-        vmap(draw)(vector, scalar)
+        vmap(many)(vector, scalar)
 
 
 def test_gradients_for_each_example(learnable):
-    args = inputs(3, requires_grad=True)
+    args = inputs(learnable, 3, requires_grad=True)
     function = lambda *args: step(learnable, *args)
     expected = value_and_gradients(function, *args)[1:]
     torch.manual_seed(1)
@@ -230,7 +275,7 @@ def test_gradients_for_each_example(learnable):
 
 
 def test_every_mode_gives_the_same_derivative_of_a_step(learnable):
-    args, tangents = inputs(3, requires_grad=True), inputs(3)
+    args, tangents = inputs(learnable, 3, requires_grad=True), inputs(learnable, 3)
     function = lambda *args: step(learnable, *args).sum()
     gradients = value_and_gradients(function, *args)[1:]
     along = sum((g * t).sum() for g, t in zip(gradients, tangents, strict=True))
@@ -248,32 +293,36 @@ def test_every_mode_gives_the_same_derivative_of_a_step(learnable):
 
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
 def test_autocast_changes_no_result(learnable, low):
-    args = inputs(30, dtype=torch.float32, dim=40, requires_grad=True)
-    x = truth.directions(20, 40, dtype=torch.float32)
+    args = inputs(learnable, 30, dtype=torch.float32, dim=40, requires_grad=True)
+    x = points(learnable, 20, dim=40).float()
 
     def run():
-        pairwise = lambda *args: step(learnable, *args) + learnable(*args).log_prob(x[:, None])
-        return *exact_parts(learnable(*args), x), *value_and_gradients(pairwise, *args)
+        pairwise = lambda *args: (
+            step(learnable, *args) + learnable.build(*args).log_prob(x[:, None])
+        )
+        return *exact_parts(learnable, learnable.build(*args), x), *value_and_gradients(
+            pairwise, *args
+        )
 
     expected = run()
-    with torch.autocast("cpu", low):
+    with torch.autocast(x.device.type, low):
         assert_close(run(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(learnable, reentrant):
-    args, function = inputs(3, requires_grad=True), lambda *args: step(learnable, *args)
+    args, function = inputs(learnable, 3, requires_grad=True), lambda *args: step(learnable, *args)
     expected = value_and_gradients(function, *args)
     value = seeded(checkpoint, function, *args, use_reentrant=reentrant)
     value.sum().backward()
     assert_close((value, *(arg.grad for arg in args)), expected)
 
 
-def test_inference_mode(build):
-    args = inputs(3)
+def test_inference_mode(entry):
+    args = inputs(entry, 3)
     with torch.inference_mode():
-        value = seeded(step, build, *args)
-    assert_close(value, seeded(step, build, *args))
+        value = seeded(step, entry, *args)
+    assert_close(value, seeded(step, entry, *args))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -282,13 +331,13 @@ def test_compiled_step_equals_eager(learnable, dynamic):
     function = lambda *args: step(learnable, *args)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=dynamic)
     for batch, dim in [(3, DIM), (5, 7)]:
-        args = inputs(batch, dim=dim, requires_grad=True)
+        args = inputs(learnable, batch, dim=dim, requires_grad=True)
         assert_close(value_and_gradients(compiled, *args), value_and_gradients(function, *args))
 
 
 def test_compiled_transforms_and_checkpoints(learnable):
     torch.compiler.reset()
-    args = inputs(3, requires_grad=True)
+    args = inputs(learnable, 3, requires_grad=True)
     function = lambda *args: step(learnable, *args).sum()
     expected = value_and_gradients(function, *args)
     compiled = lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")
@@ -303,40 +352,42 @@ def test_compiled_transforms_and_checkpoints(learnable):
 @pytest.mark.parametrize("name", LAWS)
 def test_inductor(name):
     torch.compiler.reset()
+    entry = LAWS[name]
 
     def function(vector, scalar, x):
-        law = LAWS[name].build(vector, scalar).expand((2, 3))
-        return exact_parts(law, x), law.rsample((10000,)), law.rsample((10000,))
+        law = entry.build(vector, scalar).expand((2, 3))
+        return exact_parts(entry, law, x), draw(law, (10000,)), draw(law, (10000,))
 
-    args = (*inputs(3, dtype=torch.float32, requires_grad=True), truth.directions(5, DIM).float())
-    compiled = torch.compile(function, fullgraph=True)
+    args = (*inputs(entry, 3, dtype=torch.float32, requires_grad=True), points(entry, 5).float())
+    compiled, mean = torch.compile(function, fullgraph=True), entry.build(*args[:2]).mean
     (parts, first, second), (expected, _, _) = compiled(*args), function(*args)
     assert_close(parts, expected)
     assert not torch.equal(first, second) and not torch.equal(first, compiled(*args)[1])
-    assert_close(
-        first.mean(0), LAWS[name].build(*args[:2]).mean.expand(2, 3, DIM), rtol=0, atol=0.03
-    )
-    if LAWS[name].has_parameters:
-        estimate = sum(part.sum() for part in parts) + first.mean(0).sum()
-        exact = sum(part.sum() for part in expected) + 2 * LAWS[name].build(*args[:2]).mean.sum()
+    assert_close(first.mean(0), mean.expand(2, *mean.shape), rtol=0, atol=0.03)
+    if entry.has_parameters:
+        estimate, exact = (sum(part.sum() for part in some) for some in (parts, expected))
+        if "rsample" not in entry.lacks:
+            estimate, exact = estimate + first.mean(0).sum(), exact + 2 * mean.sum()
         gradients = [torch.autograd.grad(total, args[:2]) for total in (estimate, exact)]
         assert_close(*gradients, rtol=0, atol=0.06)
 
 
-def test_meta_device(build):
-    args = [arg.to("meta").requires_grad_() for arg in inputs(3)]
-    x = truth.directions(5, DIM)
+def test_meta_device(entry):
+    args = [arg.to("meta").requires_grad_() for arg in inputs(entry, 3)]
+    x = points(entry, 5)
     for meta, real in zip(
-        exact_parts(build(*args), x.to("meta")), exact_parts(build(*inputs(3)), x), strict=True
+        exact_parts(entry, entry.build(*args), x.to("meta")),
+        exact_parts(entry, entry.build(*inputs(entry, 3)), x),
+        strict=True,
     ):
         assert (meta.is_meta, meta.shape, meta.dtype) == (True, real.shape, real.dtype)
-    (step(build, *args) + args[1]).sum().backward()
+    (step(entry, *args) + args[1]).sum().backward()
     assert args[1].grad.is_meta
 
 
-def test_the_default_device_and_dtype_do_not_matter(build):
-    args = inputs(3, dtype=torch.float32, dim=11, requires_grad=True)
-    function = lambda *args: step(build, *args) + args[0].sum() + args[1]
+def test_the_default_device_and_dtype_do_not_matter(entry):
+    args = inputs(entry, 3, dtype=torch.float32, dim=11, requires_grad=True)
+    function = lambda *args: step(entry, *args) + args[0].sum() + args[1]
     with torch.device("meta"):
         actual = value_and_gradients(function, *args)
     assert_close(actual, value_and_gradients(function, *args))

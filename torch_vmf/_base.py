@@ -1,4 +1,4 @@
-"""What all laws on the sphere share."""
+"""What all laws on a manifold share, and what those on the sphere add."""
 
 import operator
 from collections.abc import Sequence
@@ -12,54 +12,51 @@ from . import _validation, constraints
 from ._geometry import broadcast_shape, expanded, log_area
 
 
-class SphericalDistribution(Distribution):
-    """A law on the unit vectors of `dim` dimensions.
+class ManifoldDistribution(Distribution):
+    """A law on a manifold of finite volume.
 
     Subclasses store their parameters as given, without broadcasting, and cache nothing that is
     computed from them: a cached value would keep a freed graph, or none.
     """
 
-    support = constraints.sphere
-    has_rsample = True
-
-    def __init__(self, batch_shape: torch.Size, dim: int, validate_args: bool | None) -> None:
+    def __init__(
+        self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
+    ) -> None:
         # Not `super().__init__`, whose checks of values cannot be compiled or run on `meta`.
         self._batch_shape = batch_shape
-        self._event_shape = torch.Size([operator.index(dim)])
+        self._event_shape = event_shape
         if validate_args is not None:
             self._validate_args = validate_args
-
-    @property
-    def dim(self) -> int:
-        """The number of coordinates: the sphere itself has one dimension less."""
-        return self._event_shape[0]
 
     def rsample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
-        """Draw unit vectors with unbiased gradients in the parameters."""
-        if any(size < 0 for size in sample_shape):
-            raise ValueError(f"sample_shape must not be negative, but is {tuple(sample_shape)}")
-        return self._draw(torch.Size(sample_shape) + self._batch_shape, generator)
+        """Draw points with unbiased gradients in the parameters."""
+        if not type(self).has_rsample:
+            raise NotImplementedError(
+                f"{type(self).__name__} has no pathwise gradient: use sample, and take "
+                "score-function gradients through log_prob"
+            )
+        return self._draw(self._draw_shape(sample_shape), generator)
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
-        """Draw unit vectors without gradients."""
+        """Draw points without gradients."""
         with torch.no_grad():
-            return self.rsample(sample_shape, generator).detach()
+            return self._draw(self._draw_shape(sample_shape), generator).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """The log-density with respect to surface area."""
-        return self._score(value, -log_area(self.dim))
+        """The log-density with respect to volume, which on a sphere is surface area."""
+        return self._score(value, -self._log_volume())
 
     def log_prob_wrt_uniform(self, value: Tensor) -> Tensor:
         """The log-density with respect to the uniform law."""
         return self._score(value, 0.0)
 
     def entropy(self) -> Tensor:
-        """The differential entropy with respect to surface area."""
-        return expanded(log_area(self.dim) - self._kl_to_uniform(), self._batch_shape)
+        """The differential entropy with respect to volume."""
+        return expanded(self._log_volume() - self._kl_to_uniform(), self._batch_shape)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         batch_shape = torch.Size(batch_shape)
@@ -73,27 +70,26 @@ class SphericalDistribution(Distribution):
         new._batch_shape = batch_shape
         return new
 
+    def _draw_shape(self, sample_shape: Sequence[int]) -> torch.Size:
+        if any(size < 0 for size in sample_shape):
+            raise ValueError(f"sample_shape must not be negative, but is {tuple(sample_shape)}")
+        return torch.Size(sample_shape) + self._batch_shape
+
     def _score(self, value: Tensor, offset: float) -> Tensor:
-        _validation.check_vectors("value", value)
-        if value.size(-1) != self.dim:
-            raise ValueError(
-                f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
-            )
-        shape = _validation.joint_shape(
-            "value and the distribution", value.shape[:-1], self._batch_shape
-        )
-        if self._validate_args:
-            _validation.check_directions("value", value)
+        self._check_value(value)
+        batch = value.shape[: -len(self._event_shape)]
+        shape = _validation.joint_shape("value and the distribution", batch, self._batch_shape)
         return expanded(self._log_density(value, offset), shape)
 
-    def _joint_shape(self, other: "SphericalDistribution") -> torch.Size:
-        """The batch shape of a divergence from this law, p, to another, q."""
-        if self.dim != other.dim:
-            raise ValueError(f"p has dimension {self.dim}, but q has dimension {other.dim}")
-        return _validation.joint_shape("p and q", self._batch_shape, other._batch_shape)
+    def _log_volume(self) -> float:
+        raise NotImplementedError
+
+    def _check_value(self, value: Tensor) -> None:
+        """Check the type and event shape and, if validation is on, the support."""
+        raise NotImplementedError
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        """Samples of shape (*shape, dim)."""
+        """Samples of shape (*shape, *event_shape)."""
         raise NotImplementedError
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
@@ -103,3 +99,36 @@ class SphericalDistribution(Distribution):
     def _kl_to_uniform(self) -> Tensor:
         """The KL divergence to the uniform law; it need only broadcast."""
         raise NotImplementedError
+
+
+class SphericalDistribution(ManifoldDistribution):
+    """A law on the unit vectors of `dim` dimensions."""
+
+    support = constraints.sphere
+    has_rsample = True
+
+    def __init__(self, batch_shape: torch.Size, dim: int, validate_args: bool | None) -> None:
+        super().__init__(batch_shape, torch.Size([operator.index(dim)]), validate_args)
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates: the sphere itself has one dimension less."""
+        return self._event_shape[0]
+
+    def _log_volume(self) -> float:
+        return log_area(self.dim)
+
+    def _check_value(self, value: Tensor) -> None:
+        _validation.check_vectors("value", value)
+        if value.size(-1) != self.dim:
+            raise ValueError(
+                f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
+            )
+        if self._validate_args:
+            _validation.check_directions("value", value)
+
+    def _joint_shape(self, other: "SphericalDistribution") -> torch.Size:
+        """The batch shape of a divergence from this law, p, to another, q."""
+        if self.dim != other.dim:
+            raise ValueError(f"p has dimension {self.dim}, but q has dimension {other.dim}")
+        return _validation.joint_shape("p and q", self._batch_shape, other._batch_shape)

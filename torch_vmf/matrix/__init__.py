@@ -1,0 +1,7 @@
+"""The matrix von Mises-Fisher distribution, on orthonormal frames and on rotations."""
+
+from . import constraints
+from .fisher_so3 import MatrixFisherSO3
+from .von_mises_fisher import MatrixVonMisesFisher
+
+__all__ = ["MatrixFisherSO3", "MatrixVonMisesFisher", "constraints"]

@@ -1,0 +1,14 @@
+"""The range in which the matrix laws are exact, and the refusal of anything beyond it."""
+
+from torch import Tensor
+
+MOST_COLUMNS = 10  # The normaliser has 2^columns states.
+LARGEST_SINGULAR_VALUE = 1e8  # Rounding tr(F'X) moves a log-density by about 1e-7 here.
+
+
+def check_singular_values(values: Tensor) -> None:
+    if not (values <= LARGEST_SINGULAR_VALUE).all():
+        raise ValueError(
+            f"natural has a singular value of {values.max().item():.6g}, "
+            f"above the limit of {LARGEST_SINGULAR_VALUE:.0e}"
+        )
