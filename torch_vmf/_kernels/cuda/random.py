@@ -1,0 +1,59 @@
+"""Counter-based random numbers: what a row gets depends on the seed and its index alone."""
+
+import math
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from .launch import INTERPRETED
+
+# Each stream takes two values of the counter's last word.
+_NORMAL_STREAM, ANGLE_STREAM = tl.constexpr(0), tl.constexpr(2)
+
+
+@triton.jit
+def uniforms(
+    seed: tl.tensor, row: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tuple:
+    """Four values in (0, 1] from Philox4x32-10, for each row and each 32-bit index."""
+    low, high = row.to(tl.uint32)[:, None], (row >> 32).to(tl.uint32)[:, None]
+    a, b, c, d = tl.philox(seed, low, high, index[None, :], STREAM)
+    if tl.float64 == DTYPE:
+        e, f, g, h = tl.philox(seed, low, high, index[None, :], STREAM + 1)
+        a, b, c, d = _double(a, e), _double(b, f), _double(c, g), _double(d, h)
+    else:
+        a, b, c, d = _single(a), _single(b), _single(c), _single(d)
+    return a, b, c, d
+
+
+@triton.jit
+def _single(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32) * 2.0**-32 + 2.0**-33
+
+
+@triton.jit
+def _double(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return high.to(tl.float64) * 2.0**-32 + ((low >> 12).to(tl.float64) + 0.5) * 2.0**-52
+
+
+@triton.jit
+def normals(
+    seed: tl.tensor, row: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Entries `start` onwards of each row's own sequence of normal values."""
+    a, b, c, d = uniforms(seed, row, start // 4 + tl.arange(0, COLUMNS // 4), _NORMAL_STREAM, DTYPE)
+    return tl.reshape(tl.join(_box_muller(a, b), _box_muller(c, d)), (row.shape[0], COLUMNS))
+
+
+@triton.jit
+def _box_muller(u: tl.tensor, v: tl.tensor) -> tl.tensor:
+    turn = (v - 0.5) * math.tau
+    if INTERPRETED or u.dtype == tl.float64:
+        log, sine, cosine = tl.log(u), tl.sin(turn), tl.cos(turn)
+    else:
+        # One instruction each, good to about 2^-21. The logarithm may come out just above zero.
+        log = libdevice.fast_logf(u)
+        sine, cosine = libdevice.fast_sinf(turn), libdevice.fast_cosf(turn)
+    radius = tl.sqrt(2 * tl.abs(log))
+    return tl.join(radius * cosine, radius * sine)
