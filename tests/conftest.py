@@ -1,8 +1,8 @@
 """Where the suites run.
 
-On a GPU the suites in `ON_THE_GPU` make all their tensors there, and try its two back ends. Without
-one they try the two of the CPU, and those in `INTERPRETED` also run the Triton kernels under
-Triton's interpreter.
+On a GPU the suites in `DEVICE_SUITES` make all their tensors there, and try its two back ends.
+Elsewhere they try the two of the CPU, and run the Triton kernels under Triton's interpreter. That
+is slow, so it takes the cases marked `interpreted`, unless `--interpret-all` is given.
 """
 
 import importlib.util
@@ -13,35 +13,48 @@ import torch
 
 import torch_vmf as tv
 
-INTERPRETED = {"test_values", "test_special", "test_sampling", "test_gradients", "test_triton"}
-ON_THE_GPU = {*INTERPRETED, "test_contract", "test_gpu"}
+DEVICE_SUITES = {
+    f"test_{name}" for name in "contract gpu gradients sampling special triton values".split()
+}
 
 
 def pytest_addoption(parser):
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.addoption("--device", choices=["cpu", "cuda"], default=default)
+    parser.addoption("--device", choices=["cpu", "cuda"], default=default, help="where to test")
+    parser.addoption("--interpret-all", action="store_true", help="interpret unmarked cases too")
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "interpreted(**values): also under the interpreter, with these parameters"
+    )
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = "1" if config.getoption("device") == "cpu" else "0"
 
 
 def device_of(module, config):
-    return config.getoption("device") if module.__name__ in ON_THE_GPU else "cpu"
+    return config.getoption("device") if module.__name__ in DEVICE_SUITES else "cpu"
 
 
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
-    if device_of(metafunc.module, metafunc.config) == "cuda":
-        names = ["triton", "portable"]
-    else:
-        names = ["numba", "portable"]
-        # Triton is made for Linux alone.
-        if metafunc.module.__name__ in INTERPRETED and importlib.util.find_spec("triton"):
-            names.append("triton")
+    names = ["numba", "portable"] if device_of(metafunc.module, metafunc.config) == "cpu" else ["portable"]
+    if metafunc.module.__name__ in DEVICE_SUITES and importlib.util.find_spec("triton"):
+        names.append("triton")
     metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("backend") != "triton" or any(
+            all(given[name] in values for name, values in mark.kwargs.items())
+            for mark in item.iter_markers("interpreted")
+        )
+
+    if config.getoption("device") == "cpu" and not config.getoption("interpret_all"):
+        items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
