@@ -1,7 +1,60 @@
+"""Where the suites run.
+
+On a GPU the suites in `DEVICE_SUITES` make all their tensors there, and try its two back ends.
+Elsewhere they try the two of the CPU, and run the Triton kernels under Triton's interpreter. That
+is slow, so it takes the cases marked `interpreted`, unless `--interpret-all` is given.
+"""
+
+import importlib.util
+import os
+
 import pytest
 import torch
 
 import torch_vmf as tv
+
+DEVICE_SUITES = {
+    f"test_{name}" for name in "contract gpu gradients sampling special triton values".split()
+}
+
+
+def pytest_addoption(parser):
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.addoption("--device", choices=["cpu", "cuda"], default=default, help="where to test")
+    parser.addoption("--interpret-all", action="store_true", help="interpret unmarked cases too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "interpreted(**values): also under the interpreter, with these parameters"
+    )
+    # Triton reads this once, when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1" if config.getoption("device") == "cpu" else "0"
+
+
+def device_of(module, config):
+    return config.getoption("device") if module.__name__ in DEVICE_SUITES else "cpu"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    names = ["numba", "portable"] if device_of(metafunc.module, metafunc.config) == "cpu" else ["portable"]
+    if metafunc.module.__name__ in DEVICE_SUITES and importlib.util.find_spec("triton"):
+        names.append("triton")
+    metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("backend") != "triton" or any(
+            all(given[name] in values for name, values in mark.kwargs.items())
+            for mark in item.iter_markers("interpreted")
+        )
+
+    if config.getoption("device") == "cpu" and not config.getoption("interpret_all"):
+        items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +64,16 @@ def _fresh_state():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=["numba", "portable"])
+@pytest.fixture(autouse=True)
+def device(request):
+    name = device_of(request.module, request.config)
+    if name == "cuda":
+        torch.set_default_device(name)
+        request.addfinalizer(lambda: torch.set_default_device(None))
+    return torch.device(name)
+
+
+@pytest.fixture
 def backend(request):
     with tv.use_backend(request.param):
         yield request.param
