@@ -13,6 +13,7 @@ from ._autodiff import Normalizer, Term, draw, versine
 from ._base import SphericalDistribution
 from ._geometry import dot, expanded, polar, unit
 from ._precision import cast, precise, result_dtype
+from .estimation import ArrayLike, estimate_parameters
 from .uniform import SphericalUniform
 
 
@@ -67,6 +68,17 @@ class VonMisesFisher(SphericalDistribution):
         if law._validate_args:
             _validation.check_finite("natural", natural)
         return law
+
+    @classmethod
+    def fit(
+        cls, x: ArrayLike, weights: ArrayLike | None = None, *, bias_corrected: bool = False
+    ) -> Self:
+        """The maximum-likelihood law of unit vectors `x` (n, ..., d), with `weights` (n, ...).
+
+        That overstates the concentration when points are few for their dimension, which
+        `bias_corrected` mends.
+        """
+        return cls(*estimate_parameters(x, weights, bias_corrected))
 
     def __repr__(self) -> str:
         shapes = f"loc: {self._batch_shape + self._event_shape}, concentration: {self._batch_shape}"
