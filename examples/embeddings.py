@@ -1,0 +1,37 @@
+"""Real texts and their sentence embeddings, for the examples that need some."""
+
+import ast
+import sysconfig
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SOURCES = (
+    "asyncio/base_events calendar codecs difflib ftplib http/cookiejar imaplib inspect ipaddress "
+    "logging/__init__ mailbox pdb random shutil smtplib socket statistics tarfile threading "
+    "unittest/case urllib/parse xml/etree/ElementTree _pydecimal"
+).split()
+
+
+def library_texts() -> list[str]:
+    """The opening paragraphs of the docstrings in some modules of Python's standard library."""
+    library, texts = Path(sysconfig.get_path("stdlib")), []
+    for source in SOURCES:
+        for node in ast.walk(ast.parse((library / f"{source}.py").read_bytes())):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                words = (ast.get_docstring(node) or "").split("\n\n")[0].split()
+                if 5 <= len(words) <= 40:
+                    texts.append(" ".join(words))
+    return list(dict.fromkeys(texts))
+
+
+def embed(texts: list[str]) -> Tensor:
+    """Unit vectors of shape (len(texts), 384). The first call downloads the model (90 MB)."""
+    from sentence_transformers import SentenceTransformer  # Importing it takes seconds.
+
+    vectors = SentenceTransformer(MODEL).encode(
+        texts, normalize_embeddings=True, show_progress_bar=True
+    )
+    return torch.from_numpy(vectors)
