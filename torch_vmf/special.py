@@ -12,9 +12,10 @@ from torch import Tensor
 
 from . import _validation
 from ._autodiff import Normalizer, Term
-from ._precision import precise, result_dtype
+from ._inverse_ratio import solve_concentration
+from ._precision import precise, precise_dtype, result_dtype
 
-__all__ = ["bessel_ratio", "log_bessel_i"]
+__all__ = ["bessel_ratio", "inverse_bessel_ratio", "log_bessel_i"]
 
 
 def bessel_ratio(dim: int, concentration: Tensor | float) -> Tensor:
@@ -28,6 +29,22 @@ def bessel_ratio(dim: int, concentration: Tensor | float) -> Tensor:
     infinite = k == math.inf
     ratio = Normalizer(k.masked_fill(infinite, 0), dim, result_dtype(k.dtype))(Term.RATIO)
     return ratio.masked_fill(infinite, 1)
+
+
+def inverse_bessel_ratio(dim: int, ratio: Tensor | float) -> Tensor:
+    """The concentration whose `bessel_ratio` is `ratio`: infinite at 1, and NaN beyond.
+
+    >>> inverse_bessel_ratio(768, torch.tensor([0.0, 0.6]))
+    tensor([  0.0000, 719.5035])
+    """
+    dim = _validation.as_dimension(dim)
+    given = _validation.as_scalars("ratio", ratio, torch.get_default_dtype(), None)
+    if not isinstance(ratio, Tensor):  # Rounding a number near 1 would move the root far.
+        ratio = torch.full_like(given, float(ratio), dtype=precise_dtype(given.device))
+    infinite = ratio == 1
+    finite = precise(ratio).masked_fill(infinite, 0)
+    root = solve_concentration(dim, finite, 1 - finite)
+    return root.masked_fill(infinite, math.inf).to(result_dtype(given.dtype))
 
 
 def log_bessel_i(order: float, x: Tensor | float) -> Tensor:

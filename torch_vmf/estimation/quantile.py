@@ -1,0 +1,36 @@
+"""Quantiles of Fisher's F distribution."""
+
+import math
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from .._beta import log_incomplete_beta, log_odds_density
+
+_AS_GOOD_AS_INFINITE = 1e30
+_MOST_STEPS = 60
+
+
+def f_quantile(level: float, numerator: float, denominator: Tensor) -> Tensor:
+    """The quantile at these degrees of freedom, as a constant in the dtype of `denominator`.
+
+    An infinite `denominator` gives the chi-square quantile divided by `numerator`.
+    """
+    b = denominator.detach().cpu().double().clamp(max=_AS_GOOD_AS_INFINITE) / 2
+    b, members = b.unique(return_inverse=True)
+    a = torch.full_like(b, numerator / 2)
+    log_odds = _lower_quantile(level, a, b) if level < 0.5 else -_lower_quantile(1 - level, b, a)
+    return (log_odds.exp() * b / a)[members].to(denominator)
+
+
+def _lower_quantile(level: float, a: Tensor, b: Tensor) -> Tensor:
+    """Of a Beta variate's log-odds. Their log-CDF is concave, so Newton's method cannot fail."""
+    log_odds = torch.log(a / b) + NormalDist().inv_cdf(level) * torch.sqrt(1 / a + 1 / b)
+    for _ in range(_MOST_STEPS):
+        log_cdf = log_incomplete_beta(a, b, log_odds)
+        step = (math.log(level) - log_cdf) * torch.exp(log_cdf - log_odds_density(a, b, log_odds))
+        log_odds = log_odds + step
+        if not (step.abs() > 1e-10).any():
+            break
+    return log_odds

@@ -1,0 +1,77 @@
+"""The mean of weighted directions, their scatter about it, and the law that these give."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _validation
+from .._autodiff import versine
+from .._data import ArrayLike, as_points, as_weights, chunk_rows, refuse
+from .._geometry import contract, length, polar, unit
+from .._inverse_ratio import solve_concentration
+from .._precision import precise, result_dtype
+
+
+class Resultant(NamedTuple):
+    """A sample's statistics, in the precise dtype. Angles are from `direction`."""
+
+    direction: Tensor  # the first axis, where the mean is zero
+    length: Tensor  # R
+    gap: Tensor  # 1 - R, from the chords
+    sine_square: Tensor  # the mean of sin^2
+    size: Tensor  # Kish's effective number of points, sum(w)^2 / sum(w^2)
+
+
+def resultant(x: Tensor, weights: Tensor) -> Resultant:
+    """Two passes in chunks over checked points (n, ..., d) with weights (n, ...)."""
+    batch = _validation.joint_shape("x and weights", x.shape[1:-1], weights.shape[1:])
+    shape = (*batch, x.shape[-1])
+    x, weights = _with_rank(x, len(batch) + 2), _with_rank(weights, len(batch) + 1)
+    rows = chunk_rows(x.device, *shape)
+    chunks = list(zip(x.split(rows), weights.split(rows), strict=True))
+    total, eps = weights.sum(0), torch.finfo(weights.dtype).eps
+
+    mean = weights.new_zeros(shape)
+    for points, w in chunks:
+        points = precise(points)
+        mean = mean + contract(w.unsqueeze(-1) / length(points), points, (1, *shape))[0]
+    direction, mean_length = polar(mean / total.unsqueeze(-1), shortest=4 * eps)
+    direction = unit(direction)
+
+    gap = sine_square = squares = weights.new_zeros(batch)
+    for points, w in chunks:
+        versines = versine(precise(points).expand(len(points), *shape), direction)
+        gap = gap + (w * versines).sum(0) / total
+        sine_square = sine_square + (w * versines * (2 - versines)).sum(0) / total
+        squares = squares + w.square().sum(0)
+    size = total.square() / squares
+    refuse(
+        (gap < eps**1.5) | (size <= 1),  # Rounding the mean leaves identical points some scatter.
+        "x has only one point, or identical points, among its rows with weight, so there is no "
+        "finite estimate of the concentration",
+    )
+    mean_length = torch.where(gap < 0.5, 1 - gap, mean_length)
+    return Resultant(direction, mean_length, gap, sine_square.clamp(min=0), size)
+
+
+def estimate_parameters(
+    x: ArrayLike, weights: ArrayLike | None, bias_corrected: bool
+) -> tuple[Tensor, Tensor]:
+    """The mean direction and the concentration, in the dtype of `x` or in float32 if wider."""
+    x = as_points(x)
+    direction, ratio, gap, _, size = resultant(x, as_weights(weights, x))
+    if bias_corrected:
+        # R^2 is the mean cosine of all pairs. Without the pairs of a point with itself, that mean
+        # is unbiased for A^2.
+        complement = gap * (1 + ratio) * size / (size - 1)
+        square = (size * ratio.square() - 1) / (size - 1)
+        ratio = square.masked_fill(square <= 0, 1).sqrt().masked_fill(square <= 0, 0)
+        gap = complement.clamp(max=1) / (1 + ratio)
+    dtype = result_dtype(x.dtype)
+    return direction.to(dtype), solve_concentration(x.shape[-1], ratio, gap).to(dtype)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """New axes after the first, so that rows line up and batch shapes broadcast."""
+    return tensor[(slice(None), *[None] * (rank - tensor.dim()))]

@@ -1,0 +1,79 @@
+"""Summary statistics, confidence cones and the test of uniformity."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from .._data import ArrayLike, as_points, as_weights
+from .._precision import result_dtype
+from .quantile import f_quantile
+from .resultant import Resultant, resultant
+
+
+class Summary:
+    """What `summarize` returns. Each statistic has the sample's batch shape."""
+
+    def __init__(self, sample: Resultant, dtype: torch.dtype) -> None:
+        self._sample, self._dtype = sample, dtype
+
+    def __repr__(self) -> str:
+        names = "mean_direction", "mean_resultant_length", "standard_error", "uniformity_pvalue"
+        return "Summary(\n" + "".join(f"    {n}={getattr(self, n)},\n" for n in names) + ")"
+
+    @property
+    def mean_direction(self) -> Tensor:
+        """The direction of the mean; the first axis where that is zero."""
+        return self._sample.direction.to(self._dtype)
+
+    @property
+    def mean_resultant_length(self) -> Tensor:
+        """R, the length of the mean: 0 for balanced points, and near 1 for tight ones."""
+        return self._sample.length.to(self._dtype)
+
+    @property
+    def standard_error(self) -> Tensor:
+        """sqrt(mean(sin^2) / (n R^2)), of the mean direction in radians; infinite where R = 0."""
+        _, length, _, sine_square, size = self._sample
+        error = (sine_square / size).sqrt() / length
+        return error.masked_fill(length == 0, math.inf).to(self._dtype)
+
+    @property
+    def uniformity_pvalue(self) -> Tensor:
+        """Rayleigh's test: for uniform points, d n R^2 tends to chi-square with d degrees."""
+        direction, length, _, _, size = self._sample
+        half_dim = torch.full_like(length, direction.shape[-1] / 2)
+        return torch.special.gammaincc(half_dim, half_dim * size * length**2).to(self._dtype)
+
+    def cone(self, level: float = 0.95, *, asymptotic: bool = False) -> Tensor:
+        """The half-angle, in radians, of a confidence cone about `mean_direction`.
+
+        It is pi, the whole sphere, where the data fix no direction. The default allows for the
+        scatter being estimated, as Student's interval does. The textbook cone, `asymptotic`, does
+        not, and is too narrow for few points.
+        """
+        if not isinstance(level, numbers.Real) or not 0 < level < 1:
+            raise ValueError(f"level must be a number between 0 and 1, but is {level!r}")
+        direction, length, gap, sine_square, size = self._sample
+        tangents, count = direction.shape[-1] - 1, size if asymptotic else size - 1
+        freedom = torch.full_like(size, math.inf) if asymptotic else tangents * count
+        reach = f_quantile(float(level), tangents, freedom) / count
+        # The mean could be zero if its error reaches that far, across the mean or along it.
+        along = gap * (1 + length) - sine_square
+        fixed = reach * torch.maximum(sine_square, along) < length**2
+        sine = (reach * sine_square / length**2).sqrt()
+        return torch.where(fixed, sine.asin(), math.pi).to(self._dtype)
+
+
+def summarize(x: ArrayLike, weights: ArrayLike | None = None) -> Summary:
+    """Summarise unit vectors `x` (n, ..., d), with relative `weights` (n, ...).
+
+    Weighted points count as sum(w)^2 / sum(w^2) equal ones, so the weights' scale does not matter.
+
+    >>> summary = summarize(torch.tensor([[1, 0], [0.96, 0.28], [0.96, -0.28]]))
+    >>> summary.mean_direction, summary.cone().rad2deg().round()
+    (tensor([1., 0.]), tensor(46.))
+    """
+    x = as_points(x)
+    return Summary(resultant(x, as_weights(weights, x)), result_dtype(x.dtype))

@@ -1,0 +1,97 @@
+"""The two steps of EM (Banerjee, Dhillon, Ghosh and Sra, 2005).
+
+The likelihood has no maximum: it grows without bound as a component closes in on one point. So a
+component that rests on fewer than three distinct points may not become tighter than the other
+components are on average. Its concentration still moves towards the best one, or stays, so the
+likelihood never falls.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._autodiff import Normalizer, Term
+from .._data import chunk_rows
+from .._geometry import polar, unit
+from .._inverse_ratio import solve_concentration
+from .dataset import Dataset
+
+_LEAST_SUPPORT = 2.5  # three points, of which other components may have a share
+_LEAST_SCORE = -50.0  # No component's mass is then 0, and no product meets slow subnormal numbers.
+_FLOAT32_GAP = 2**-7  # Float32 products are off by 1e-7, which must be small beside 1 - A.
+_FLOAT32_SIZE = 2**20  # Smaller data gain little from float32, and average out less of its noise.
+
+
+class Parameters(NamedTuple):
+    """In the precise dtype."""
+
+    log_weights: Tensor  # (K,)
+    loc: Tensor  # (K, d)
+    concentration: Tensor  # (K,), or (1,) if it is shared
+
+
+class Expectation(NamedTuple):
+    """Each component's share of the points."""
+
+    sums: Tensor  # (K, d): the weighted sum of its directions
+    mass: Tensor  # (K,): the sum of its weights
+    support: Tensor  # (K,): its effective number of distinct points
+    least_gap: float  # the smallest 1 - R that these sums can tell
+    log_likelihood: float  # the mean over all points, with respect to the uniform law
+
+
+def expect(data: Dataset, parameters: Parameters) -> Expectation:
+    """One pass over the points: two matrix products, and a softmax while a chunk is in cache."""
+    log_weights, loc, concentration = parameters
+    terms = Normalizer(concentration, loc.shape[1])
+    dtype = torch.float32 if _float32_suffices(data.x, terms(Term.GAP)) else loc.dtype
+    natural = concentration[:, None] * loc
+    offset = log_weights - terms(Term.LOG_PARTITION)
+    rounded_natural, rounded_offset = natural.to(dtype), offset.to(dtype)
+
+    sums, tallies, total = torch.zeros_like(loc), loc.new_zeros(2, len(loc)), loc.new_zeros(())
+    rows = chunk_rows(loc.device, sum(loc.shape))
+    columns = data.x, data.scales, data.weights, data.point_weights
+    for x, scales, weights, point_weights in zip(*(c.split(rows) for c in columns), strict=True):
+        x, scales = x.to(dtype), scales.to(dtype)
+        scores = rounded_natural @ x.T  # (K, rows), so that every pass runs along the long axis
+        torch.addcmul(rounded_offset[:, None], scores, scales, out=scores)
+        top = scores.amax(0)
+        density = scores.sub_(top).clamp_(min=_LEAST_SCORE).exp_().sum(0)
+        shares = weights.to(dtype) / density
+        tallies += torch.stack([shares, shares * point_weights.to(dtype)]) @ scores.T
+        sums += scores.mul_(shares * scales) @ x
+        total += weights @ density.log_().to(loc.dtype).add_(top)
+
+    # Rounding the parameters errs alike for all points, so it does not average out. Undo it.
+    mass, squares = tallies
+    total += ((natural - rounded_natural) * sums).sum() + (offset - rounded_offset) @ mass
+    least_gap = _FLOAT32_GAP / 2 if dtype != loc.dtype else torch.finfo(dtype).eps
+    support = mass.square() / squares
+    return Expectation(sums, mass, support, least_gap, float(total / data.weights.sum()))
+
+
+def maximize(expectation: Expectation, concentration: Tensor) -> Parameters:
+    """The next parameters. `concentration` is the present one, and has the shape of the next."""
+    sums, mass, support, least_gap, _ = expectation
+    direction, lengths = polar(sums)
+    sound = support >= _LEAST_SUPPORT
+    pooled = (lengths @ sound.to(mass)) / (mass @ sound.to(mass))  # NaN if none is sound
+    shared = len(concentration) == 1
+    ratios = (lengths.sum() / mass.sum())[None] if shared else lengths / mass
+    ratios = torch.cat([ratios, pooled[None]]).clamp(max=1 - least_gap)
+    roots = solve_concentration(sums.shape[1], ratios, 1 - ratios)
+    best, limit = roots[:-1], torch.fmax(concentration, roots[-1])
+    concentration = torch.where(sound.all() if shared else sound, best, best.minimum(limit))
+    return Parameters((mass / mass.sum()).log(), unit(direction), concentration)
+
+
+def _float32_suffices(x: Tensor, gaps: Tensor) -> bool:
+    backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    return (
+        x.dtype != torch.float64
+        and x.numel() > _FLOAT32_SIZE
+        and backend.matmul.fp32_precision not in ("tf32", "bf16")
+        and bool(gaps.min() > _FLOAT32_GAP)
+    )
