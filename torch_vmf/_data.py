@@ -14,6 +14,11 @@ from ._precision import precise_dtype
 
 ArrayLike: TypeAlias = Tensor | npt.ArrayLike
 
+NO_SCATTER = (
+    "x has only one point, or identical points, among its rows with weight, so there is no finite "
+    "estimate of the concentration"
+)
+
 
 def as_tensor(name: str, data: ArrayLike) -> Tensor:
     """Real numbers as a floating tensor, which shares their memory where torch can."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _validation
 from .._autodiff import versine
-from .._data import ArrayLike, as_points, as_weights, chunk_rows, refuse
+from .._data import NO_SCATTER, ArrayLike, as_points, as_weights, chunk_rows, refuse
 from .._geometry import contract, length, polar, unit
 from .._inverse_ratio import solve_concentration
 from .._precision import precise, result_dtype
@@ -46,11 +46,8 @@ def resultant(x: Tensor, weights: Tensor) -> Resultant:
         sine_square = sine_square + (w * versines * (2 - versines)).sum(0) / total
         squares = squares + w.square().sum(0)
     size = total.square() / squares
-    refuse(
-        (gap < eps**1.5) | (size <= 1),  # Rounding the mean leaves identical points some scatter.
-        "x has only one point, or identical points, among its rows with weight, so there is no "
-        "finite estimate of the concentration",
-    )
+    # Rounding the mean leaves identical points some scatter.
+    refuse((gap < eps**1.5) | (size <= 1), NO_SCATTER)
     mean_length = torch.where(gap < 0.5, 1 - gap, mean_length)
     return Resultant(direction, mean_length, gap, sine_square.clamp(min=0), size)
 

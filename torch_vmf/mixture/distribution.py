@@ -80,7 +80,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         weights: ArrayLike | None = None,
         generator: Generator | None = None,
         shared_concentration: bool = False,
-        restarts: int = 10,
+        restarts: int | None = None,
         max_iterations: int = 1000,
         tolerance: float = 1e-9,
         progress: bool = True,
@@ -93,12 +93,14 @@ class VonMisesFisherMixture(SphericalDistribution):
             weights: relative weights of shape (n,).
             generator: the source of the random starts.
             shared_concentration: whether all components have one concentration.
-            restarts: how many starts to try.
+            restarts: how many starts to try; by default 10, or 50 for a small problem.
             max_iterations: the limit for each start.
             tolerance: EM stops when the mean log-density gains no more than this.
             progress: whether a fit that takes over three seconds shows a progress bar.
         """
-        counts = {"components": components, "restarts": restarts, "max_iterations": max_iterations}
+        counts = {"components": components, "max_iterations": max_iterations}
+        if restarts is not None:
+            counts["restarts"] = restarts
         for name, count in counts.items():
             if not isinstance(count, numbers.Integral) or count < 1:
                 raise ValueError(f"{name} must be an integer of at least 1, but is {count!r}")

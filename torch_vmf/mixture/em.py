@@ -1,9 +1,9 @@
 """The two steps of EM (Banerjee, Dhillon, Ghosh and Sra, 2005).
 
 The likelihood has no maximum: it grows without bound as a component closes in on one point. So a
-component that rests on fewer than three distinct points may not become tighter than the other
-components are on average. Its concentration still moves towards the best one, or stays, so the
-likelihood never falls.
+component that rests on fewer than three distinct points may not become tighter than is typical:
+that is the average of the components, where such a one counts as loose as the whole sample. Its
+concentration still moves towards the best one, or stays, so the likelihood never falls.
 """
 
 from typing import NamedTuple
@@ -76,14 +76,15 @@ def maximize(expectation: Expectation, concentration: Tensor) -> Parameters:
     """The next parameters. `concentration` is the present one, and has the shape of the next."""
     sums, mass, support, least_gap, _ = expectation
     direction, lengths = polar(sums)
+    ratios, overall = lengths / mass, sums.sum(0).norm() / mass.sum()
     sound = support >= _LEAST_SUPPORT
-    pooled = (lengths @ sound.to(mass)) / (mass @ sound.to(mass))  # NaN if none is sound
-    shared = len(concentration) == 1
-    ratios = (lengths.sum() / mass.sum())[None] if shared else lengths / mass
-    ratios = torch.cat([ratios, pooled[None]]).clamp(max=1 - least_gap)
+    typical = torch.where(sound, ratios, overall) @ support / support.sum()
+    if len(concentration) == 1:
+        ratios, sound = ratios[None] @ mass / mass.sum(), support.mean() >= _LEAST_SUPPORT
+    ratios = torch.cat([ratios, typical[None]]).clamp(max=1 - least_gap)
     roots = solve_concentration(sums.shape[1], ratios, 1 - ratios)
-    best, limit = roots[:-1], torch.fmax(concentration, roots[-1])
-    concentration = torch.where(sound.all() if shared else sound, best, best.minimum(limit))
+    best, limit = roots[:-1], concentration.maximum(roots[-1])
+    concentration = torch.where(sound, best, best.minimum(limit))
     return Parameters((mass / mass.sum()).log(), unit(direction), concentration)
 
 
