@@ -3,7 +3,9 @@
 from . import constraints, special
 from ._kernels.backends import use_backend
 from .dot_product import dot_product_laws
+from .estimation import summarize
 from .matrix import MatrixFisherSO3, MatrixVonMisesFisher
+from .mixture import VonMisesFisherMixture
 from .power_spherical import PowerSpherical
 from .saw import Saw
 from .uniform import SphericalUniform
@@ -16,8 +18,10 @@ __all__ = [
     "Saw",
     "SphericalUniform",
     "VonMisesFisher",
+    "VonMisesFisherMixture",
     "constraints",
     "dot_product_laws",
     "special",
+    "summarize",
     "use_backend",
 ]

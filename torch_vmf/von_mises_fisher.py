@@ -13,6 +13,7 @@ from ._base import SphericalDistribution
 from ._geometry import dot, expanded, polar, unit
 from ._precision import cast, in_range, precise, result_dtype
 from ._symmetric import DirectedDistribution, coordinate_variance
+from .estimation import ArrayLike, estimate_parameters
 from .uniform import SphericalUniform
 
 # Formulas in a direction and a concentration keep their digits where that is large, but have
@@ -53,6 +54,17 @@ class VonMisesFisher(DirectedDistribution):
         if law._validate_args:
             _validation.check_finite("natural", natural)
         return law
+
+    @classmethod
+    def fit(
+        cls, x: ArrayLike, weights: ArrayLike | None = None, *, bias_corrected: bool = False
+    ) -> Self:
+        """The maximum-likelihood law of unit vectors `x` (n, ..., d), with `weights` (n, ...).
+
+        That overstates the concentration when points are few for their dimension, which
+        `bias_corrected` mends.
+        """
+        return cls(*estimate_parameters(x, weights, bias_corrected))
 
     @property
     def loc(self) -> Tensor:
