@@ -1,12 +1,29 @@
-"""Constraints for parameters and values."""
+"""The constraint to the sphere, and the transforms that let optimisers and samplers reach it."""
+
+import math
+import operator
+from typing import Self
 
 import torch
 from torch import Tensor
-from torch.distributions.constraints import Constraint
+from torch.distributions import Transform, biject_to, transform_to
+from torch.distributions.constraints import Constraint, real_vector
+from torch.nn.functional import pad
 
-from ._precision import UNIT_LENGTH_TOLERANCE
+from ._precision import (
+    UNIT_LENGTH_TOLERANCE,
+    cast,
+    least_square,
+    precise,
+    precise_dtype,
+    result_dtype,
+)
 
 __all__ = ["sphere"]
+
+# The radius has the d degrees of freedom of a standard normal vector's, but no fewer than these.
+# With fewer it comes near zero, where a tight direction makes a funnel in which NUTS diverges.
+_LEAST_DEGREES = 12
 
 
 class _Sphere(Constraint):
@@ -17,5 +34,61 @@ class _Sphere(Constraint):
     def check(self, value: Tensor) -> Tensor:
         return (torch.linalg.vector_norm(value, dim=-1) - 1).abs() <= UNIT_LENGTH_TOLERANCE
 
+    def __reduce__(self) -> str:
+        return "sphere"  # Copies and pickles come back as the one instance.
+
 
 sphere = _Sphere()
+
+
+class _Normalize(Transform):
+    """A vector's direction. Zero, where Pyro's initialisers start, has the first axis."""
+
+    domain = real_vector
+    codomain = sphere
+
+    def with_cache(self, cache_size: int = 1) -> Self:
+        return self if self._cache_size == cache_size else type(self)(cache_size)
+
+    def _call(self, x: Tensor) -> Tensor:
+        dim = _dimension(x)
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=precise_dtype(x.device))
+        zero = length == 0
+        return cast((x + pad(zero, (0, dim - 1))) / (length + zero), x.dtype)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self._call(y)  # Never `y` itself, which `pyro.param` would then train in place.
+
+
+class _NormalizeWithRadius(_Normalize):
+    """Normalising as a change of variables, for samplers and Gaussian guides.
+
+    No smooth bijection reaches the sphere, so the length r is kept as an auxiliary variable, with
+    a chi law of its own. The "log-determinant" is the log of that density over r^(d-1). Then the
+    direction keeps its law, and the evidence its value.
+    """
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self._call(y) * math.sqrt(max(_dimension(y), _LEAST_DEGREES))  # A typical length.
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        dim, square = _dimension(x), precise(x).square().sum(-1)
+        degrees = max(dim, _LEAST_DEGREES)
+        result = square / -2 - ((degrees / 2 - 1) * math.log(2) + math.lgamma(degrees / 2))
+        if degrees > dim:
+            result = result + (degrees - dim) / 2 * square.clamp(least_square(square.dtype)).log()
+        return cast(result, result_dtype(x.dtype))
+
+
+def _dimension(vectors: Tensor) -> int:
+    dim = operator.index(vectors.size(-1)) if vectors.dim() else 0
+    if dim < 2 or not vectors.is_floating_point():
+        raise ValueError(
+            "the sphere needs floating vectors with a last dimension of at least 2 (the circle), "
+            f"not {vectors.dtype} of shape {tuple(vectors.shape)}"
+        )
+    return dim
+
+
+transform_to.register(sphere, lambda _: _Normalize())
+biject_to.register(sphere, lambda _: _NormalizeWithRadius())
