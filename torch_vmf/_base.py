@@ -38,7 +38,7 @@ class SphericalDistribution(Distribution):
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
         """Draw unit vectors with unbiased gradients in the parameters."""
-        if any(size < 0 for size in sample_shape):
+        if not torch.jit.is_tracing() and any(size < 0 for size in sample_shape):
             raise ValueError(f"sample_shape must not be negative, but is {tuple(sample_shape)}")
         return self._draw(torch.Size(sample_shape) + self._batch_shape, generator)
 
@@ -63,7 +63,8 @@ class SphericalDistribution(Distribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         batch_shape = torch.Size(batch_shape)
-        if broadcast_shape(self._batch_shape, batch_shape) != batch_shape:
+        joint = broadcast_shape(self._batch_shape, batch_shape)
+        if not torch.jit.is_tracing() and joint != batch_shape:
             raise ValueError(
                 f"batch_shape {tuple(batch_shape)} is no expansion of {tuple(self._batch_shape)}"
             )
@@ -75,7 +76,7 @@ class SphericalDistribution(Distribution):
 
     def _score(self, value: Tensor, offset: float) -> Tensor:
         _validation.check_vectors("value", value)
-        if value.size(-1) != self.dim:
+        if operator.index(value.size(-1)) != self.dim:
             raise ValueError(
                 f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
             )

@@ -1,6 +1,7 @@
 """Shapes, lengths and areas, in plain differentiable torch."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,6 +20,12 @@ def log_area(dim: int) -> float:
 
 def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> torch.Size:
     """`torch.broadcast_shapes`, which costs as much as a small draw, raising ValueError."""
+    if torch.jit.is_tracing():  # A trace would freeze the choices below, and with them the sizes.
+        point = torch.zeros(())
+        try:
+            return torch.broadcast_tensors(point.expand(first), point.expand(second))[0].shape
+        except RuntimeError:
+            first, second = ([operator.index(size) for size in s] for s in (first, second))
     longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
     shape = list(longer)
     for axis in range(-len(shorter), 0):
@@ -31,7 +38,7 @@ def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> torch.Size:
 
 def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor.expand(shape)`, without a node in the graph where there is nothing to do."""
-    return tensor if tensor.shape == shape else tensor.expand(shape)
+    return tensor.expand(shape) if torch.jit.is_tracing() or tensor.shape != shape else tensor
 
 
 def first_axis(dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -101,6 +108,8 @@ def contract(first: Tensor, second: Tensor, shape: Sequence[int]) -> Tensor:
 
 def dot(first: Tensor, second: Tensor) -> Tensor:
     """Dot products of broadcast rows. N rows against K take memory of order N K, not N K d."""
+    if torch.jit.is_tracing():  # `contract` chooses its route by the sizes.
+        return torch.einsum("...i,...i", first, second)
     shape = broadcast_shape(first.shape[:-1], second.shape[:-1])
     return contract(first, second, (*shape, 1)).squeeze(-1)
 

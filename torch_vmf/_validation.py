@@ -20,6 +20,8 @@ from .constraints import sphere
 
 
 def as_dimension(dim: Any) -> int:
+    if torch.jit.is_tracing() and isinstance(dim, Tensor):  # There, sizes are tensors.
+        dim = operator.index(dim)
     if not isinstance(dim, (numbers.Integral, torch.SymInt)) or dim < 2:
         raise ValueError(f"dim must be an integer of at least 2 (the circle), but is {dim!r}")
     return operator.index(dim)
@@ -34,7 +36,7 @@ def check_vectors(name: str, vectors: Any) -> None:
     if not isinstance(vectors, Tensor):
         raise ValueError(f"{name} must be a torch.Tensor, not {type(vectors).__name__}")
     check_dtype(name, vectors.dtype)
-    if vectors.dim() == 0 or vectors.size(-1) < 2:
+    if vectors.dim() == 0 or operator.index(vectors.size(-1)) < 2:
         raise ValueError(
             f"{name} must have a last dimension of at least 2 (the circle), "
             f"but has shape {tuple(vectors.shape)}"
@@ -61,7 +63,7 @@ def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device |
 
 
 def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size:
-    if first == second:
+    if not torch.jit.is_tracing() and first == second:
         return first
     try:
         return broadcast_shape(first, second)
@@ -69,8 +71,10 @@ def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size
         raise ValueError(f"{names} do not match: their {error}") from None
 
 
-def refuse_column(loc: Tensor, concentration: Tensor) -> None:
+def refuse_column(law: object, loc: Tensor, concentration: Tensor) -> None:
     """A `Linear(h, 1)` head yields a column, which would broadcast to a silent (B, B) batch."""
+    if getattr(law, "_broadcasts_columns", False) or torch.jit.is_tracing():
+        return
     if loc.dim() == 2 and loc.shape[0] > 1 and concentration.shape == (loc.shape[0], 1):
         raise ValueError(
             f"concentration is a column of shape {tuple(concentration.shape)} beside loc of shape "

@@ -50,7 +50,7 @@ class VonMisesFisher(SphericalDistribution):
         super().__init__(shape, loc.size(-1), validate_args)
         self._vector, self._concentration = loc, k
         if self._validate_args:
-            _validation.refuse_column(loc, k)
+            _validation.refuse_column(self, loc, k)
             _validation.check_parameters(loc, k)
 
     @classmethod

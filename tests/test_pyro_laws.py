@@ -1,0 +1,225 @@
+"""The Pyro classes keep Pyro's conventions."""
+
+import inspect
+import pickle
+import subprocess
+import sys
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+import truth
+from pyro import poutine
+from pyro.distributions.torch_distribution import TorchDistributionMixin
+from pyro.infer.reparam import ConjugateReparam
+from torch.distributions import Distribution, constraints, kl_divergence
+from torch.testing import assert_close
+
+import torch_vmf as tv
+import torch_vmf.pyro as tvp
+from torch_vmf.pyro._law import PyroLaw
+
+NAMES = [
+    name
+    for name in tv.__all__
+    if inspect.isclass(law := getattr(tv, name)) and issubclass(law, Distribution)
+]
+each_law = pytest.mark.parametrize("name", NAMES)
+
+
+def arguments(name):
+    """What a law is built from, by the names of its parameters. Tensors have a batch of 4."""
+    components = (5,) if "Mixture" in name else ()
+    known = {
+        "dim": 3,
+        "loc": truth.directions(4, *components, 3, dtype=torch.float32),
+        "concentration": 1 + torch.rand(4, *components),
+        "logits": torch.randn(4, *components),
+        "natural": torch.randn(4, 3, 3),
+        "log_g": torch.tanh,
+    }
+    return {
+        key: known[key] for key in inspect.signature(getattr(tv, name)).parameters & known.keys()
+    }
+
+
+def twins(name):
+    given = arguments(name)
+    return getattr(tvp, name)(**given).expand([4]), getattr(tv, name)(**given).expand([4])
+
+
+@each_law
+def test_every_distribution_has_a_twin(name):
+    twin = getattr(tvp, name)
+    assert name in tvp.__all__ and twin.__name__ == name
+    assert issubclass(twin, getattr(tv, name)) and issubclass(twin, TorchDistributionMixin)
+    assert twin.__doc__ == getattr(tv, name).__doc__
+
+
+@each_law
+def test_plates_events_and_masks(name):
+    law, plain = twins(name)
+    with poutine.trace() as tracer, pyro.plate("rows", 2, dim=-2):
+        x = pyro.sample("x", law)
+    expanded = tracer.trace.nodes["x"]["fn"]
+    assert type(expanded) is type(law) and x.shape == expanded.shape() == law.shape((2,))
+    expected, mask = plain.log_prob(x), torch.tensor([True, False, True, False])
+    assert_close(expanded.log_prob(x), expected)
+    assert_close(law.expand_by([2]).to_event(1).log_prob(x), expected.sum(-1))
+    assert_close(law.mask(mask).log_prob(x), expected * mask)
+
+
+@each_law
+def test_pickling(name):
+    law, plain = twins(name)
+    loaded, x = pickle.loads(pickle.dumps(law)), plain.sample()
+    assert type(loaded) is type(law)
+    assert_close(loaded.log_prob(x), plain.log_prob(x))
+
+
+@each_law
+def test_inferred_shapes_are_the_real_ones(name):
+    twin, given = getattr(tvp, name), arguments(name)
+    tensors = [key for key, value in given.items() if torch.is_tensor(value)]
+    if not tensors:
+        with pytest.raises(NotImplementedError, match="no tensor"):
+            twin.infer_shapes(dim=())
+    for key in tensors:
+        wider = given | {key: torch.stack([given[key]] * 2)}
+        law = twin(**wider)
+        shapes = twin.infer_shapes(**{key: tuple(wider[key].shape) for key in tensors})
+        assert shapes == (law.batch_shape, law.event_shape)
+
+
+@pytest.mark.parametrize(
+    ("support", "ranks", "shapes", "expected"),
+    [
+        (1, (1, 2), [(2, 1, 5), (4, 5, 3)], ((2, 4), (3,))),  # as a mixture
+        (2, (2, 0), [(4, 5, 2), ()], ((4,), (5, 2))),  # as a frame
+    ],
+)
+def test_shapes_follow_from_the_constraints(support, ranks, shapes, expected):
+    def real(rank):
+        return constraints.independent(constraints.real, rank)
+
+    class Law(PyroLaw):
+        def __init__(self, first, second): ...
+
+    Law.support, Law.arg_constraints = real(support), {"first": real(ranks[0])}
+    Law.arg_constraints["second"] = real(ranks[1])
+    assert Law.infer_shapes(*shapes) == expected
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"loc": (4, 3), "concentration": (5,)}, "loc and concentration do not match"),
+        ({"loc": (), "concentration": ()}, "loc needs a shape"),
+        ({"loc": (3,)}, "concentration needs a shape"),
+    ],
+)
+def test_bad_shapes_are_refused(shapes, message):
+    with pytest.raises(ValueError, match=message):
+        tvp.VonMisesFisher.infer_shapes(**shapes)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "concentration" in arguments(name)])
+def test_a_column_of_concentrations_broadcasts(name):
+    given = arguments(name)
+    given["concentration"] = given["concentration"].unsqueeze(1)
+    assert getattr(tvp, name)(**given).batch_shape == (4, 4)
+    with pytest.raises(ValueError, match="concentration"):
+        getattr(tvp, name)(**given | {"concentration": -given["concentration"]})
+
+
+def test_reparameterisation_can_be_turned_off_for_one_law():
+    natural = torch.ones(3, requires_grad=True)
+    with pyro.plate("rows", 2):
+        assert not pyro.sample(
+            "x", tvp.VonMisesFisher.from_natural(natural).has_rsample_(False)
+        ).requires_grad
+        assert pyro.sample("y", tvp.VonMisesFisher.from_natural(natural)).requires_grad
+
+
+def test_divergences_pass_through_events_and_masks():
+    (p, plain_p), (q, plain_q) = twins("VonMisesFisher"), twins("VonMisesFisher")
+    expected, mask = kl_divergence(plain_p, plain_q), torch.tensor([True, False, True, False])
+    assert_close(kl_divergence(p, plain_q), expected)
+    assert_close(kl_divergence(p.to_event(1), q.to_event(1)), expected.sum())
+    assert_close(kl_divergence(p.mask(mask), q.mask(mask)), expected * mask)
+
+
+@pytest.mark.parametrize("wrap", [lambda q: q, lambda q: q.to_event(1), lambda q: q.mask(True)])
+def test_a_delta_keeps_its_jacobian_on_the_sphere_alone(wrap):
+    for q, kept in ((twins("VonMisesFisher")[0], 0.5), (dist.Normal(torch.zeros(4), 1.0), 0.0)):
+        q = wrap(q)
+        x = q.sample()
+        delta = dist.Delta(x, log_density=0.5, event_dim=q.event_dim)
+        assert_close(kl_divergence(delta, q), kept - q.log_prob(x))
+
+
+@pytest.mark.parametrize("dim", [2, 3, 32])
+@pytest.mark.parametrize(("first", "second"), [(2, 3), (0, 0), (0, 5), (1e-3, 0.1), (1e5, 30)])
+def test_conjugate_update(dim, first, second):
+    a, b = truth.directions(2, dim)
+    law = tvp.VonMisesFisher(a, first).expand([2])
+    updated, log_normalizer = law.conjugate_update(tv.VonMisesFisher(b, second))
+    natural = first * a + second * b
+    exact = truth.log_partition(dim, natural.norm().item()) - truth.log_area(dim)
+    exact -= truth.log_partition(dim, first) + truth.log_partition(dim, second)
+    assert type(updated) is tvp.VonMisesFisher
+    assert_close(updated.concentration[:, None] * updated.loc, natural.expand(2, dim))
+    assert log_normalizer.tolist() == pytest.approx([float(exact)] * 2, abs=1e-9)
+
+
+@pytest.mark.parametrize("opposed", [False, True])
+def test_the_gradient_of_the_conjugate_normaliser(opposed):
+    def log_normalizer(*naturals):
+        first, second = map(tvp.VonMisesFisher.from_natural, naturals)
+        return first.conjugate_update(second)[1]
+
+    a, b = 3 * truth.directions(2, 3)
+    b = -a if opposed else b
+    assert torch.autograd.gradcheck(log_normalizer, (a.requires_grad_(), b.requires_grad_()))
+
+
+def test_the_uniform_law_changes_nothing_in_a_product():
+    uniform, vmf = twins("SphericalUniform")[0], twins("VonMisesFisher")[0]
+    for first, second, product in [(uniform, vmf, vmf), (vmf, uniform, vmf), (uniform,) * 3]:
+        updated, log_normalizer = first.conjugate_update(second)
+        assert_close(updated.mean, product.mean)
+        assert_close(log_normalizer, torch.full((4,), -float(truth.log_area(3))))
+
+
+def test_a_conjugate_update_in_half_precision_keeps_its_concentration():
+    law = tvp.VonMisesFisher(torch.tensor([0.0, 1.0]).half(), 1e5)
+    assert law.conjugate_update(law)[0].concentration == 2e5
+
+
+def test_what_is_not_conjugate_is_refused():
+    law = twins("VonMisesFisher")[0]
+    with pytest.raises(NotImplementedError, match="not conjugate to ProjectedNormal"):
+        law.conjugate_update(dist.ProjectedNormal(torch.ones(3)))
+    with pytest.raises(ValueError, match="dimension 3, but .* 4"):
+        law.conjugate_update(tvp.SphericalUniform(4))
+
+
+def test_conjugate_reparam_collapses_a_direction():
+    loc, x = truth.directions(2, 3)
+
+    @poutine.reparam(config={"mu": ConjugateReparam(tvp.VonMisesFisher(x, 4.0))})
+    def model():
+        pyro.sample(
+            "x", tvp.VonMisesFisher(pyro.sample("mu", tvp.VonMisesFisher(loc, 2)), 4), obs=x
+        )
+
+    exact = truth.log_partition(3, (2 * loc + 4 * x).norm().item()) - truth.log_area(3)
+    exact -= truth.log_partition(3, 2) + truth.log_partition(3, 4)
+    assert poutine.trace(model).get_trace().log_prob_sum().item() == pytest.approx(float(exact))
+
+
+def test_without_pyro_the_import_says_how_to_install_it():
+    code = "import sys; sys.modules['pyro'] = None; import torch_vmf.pyro"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert 'pip install "torch-vmf[pyro]"' in error.splitlines()[-1]

@@ -1,0 +1,40 @@
+"""The two laws whose densities multiply to a von Mises-Fisher density."""
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+import torch_vmf as tv
+
+from .._precision import result_dtype
+from .._validation import check_same_device
+from ._law import PyroLaw
+
+
+def _conjugate_update(
+    self: tv.VonMisesFisher | tv.SphericalUniform, other: Distribution
+) -> tuple[Distribution, Tensor]:
+    """The law proportional to the product of the two densities, and the log of its integral."""
+    if not isinstance(other, (tv.VonMisesFisher, tv.SphericalUniform)):
+        raise NotImplementedError(
+            f"{type(self).__name__} is not conjugate to {type(other).__name__}"
+        )
+    shape = self._joint_shape(other)
+    factors = [law for law in (self, other) if isinstance(law, tv.VonMisesFisher)]
+    if not factors:
+        return self.expand(shape), -other.entropy().expand(shape)
+    check_same_device("other", factors[-1]._vector, "the distribution", factors[0]._vector)
+    natural = sum((law._precise_natural() for law in factors[1:]), factors[0]._precise_natural())
+    # Half precision could hold neither the size nor the digits of the concentration.
+    natural = natural.to(result_dtype(*(law._vector.dtype for law in factors)))
+    updated = VonMisesFisher.from_natural(natural, self._validate_args).expand(shape)
+    # The ratio of the densities is the same everywhere, and cancels least at the mode.
+    x = updated.mode.detach()
+    return updated, self.log_prob(x) + other.log_prob(x) - updated.log_prob(x)
+
+
+class VonMisesFisher(tv.VonMisesFisher, PyroLaw):
+    conjugate_update = _conjugate_update
+
+
+class SphericalUniform(tv.SphericalUniform, PyroLaw):
+    conjugate_update = _conjugate_update

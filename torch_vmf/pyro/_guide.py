@@ -1,0 +1,113 @@
+"""An automatic guide for spherical sites."""
+
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import pyro
+import torch
+from pyro.infer.autoguide import AutoGuide, init_to_sample
+from pyro.infer.autoguide.initialization import InitMessenger
+from pyro.infer.autoguide.utils import deep_setattr
+from pyro.nn import PyroModule, PyroParam
+from pyro.ops.tensor_utils import periodic_repeat
+from torch import Tensor
+from torch.distributions.constraints import positive
+
+from .._precision import result_dtype
+from ..constraints import sphere
+from ._conjugate import VonMisesFisher
+from ._law import is_spherical
+
+Site = dict[str, Any]
+
+
+class AutoVonMisesFisher(AutoGuide):
+    """A guide that gives each latent unit vector of a model its own von Mises-Fisher law.
+
+    It leaves enumerated sites alone and, as part of an `AutoGuideList`, all that are not spherical.
+    After a first call, site `z` has the parameters `guide.locs.z` and `guide.concentrations.z`.
+
+    Args:
+        model: a Pyro model.
+        init_loc_fn: one of Pyro's initialisers. The default, a draw from the prior, starts the
+            components of a mixture apart.
+        init_concentration: by default 10 d, a spread of about 0.3 radians in any dimension d.
+        create_plates: a function of the model's arguments that returns plates, for subsampling.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        init_loc_fn: Callable[[Site], Tensor] = init_to_sample,
+        init_concentration: float | None = None,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        k = init_concentration
+        if k is not None and not (isinstance(k, numbers.Real) and 0 < k < math.inf):
+            raise ValueError(f"init_concentration must be a positive, finite number, but is {k!r}")
+        initialized = InitMessenger(functools.partial(_init_if_spherical, init_loc_fn))(model)
+        super().__init__(initialized, create_plates=create_plates)
+        self._init_concentration = k
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Sample every spherical site, given the model's arguments."""
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        plates, values = self._create_plates(*args, **kwargs), {}
+        for name, site in self._sites().items():
+            with contextlib.ExitStack() as stack:
+                for frame in site["cond_indep_stack"]:
+                    stack.enter_context(plates[frame.name])
+                # Read inside the plates, the parameters are subsampled with them.
+                law = self._law(name).to_event(site["fn"].event_dim - 1)
+                values[name] = pyro.sample(name, law)
+        return values
+
+    @torch.no_grad()
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each site's mean direction, which is also its spherical median."""
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        return {name: self._law(name).loc for name in self._sites()}
+
+    def _law(self, name: str) -> VonMisesFisher:
+        read = attrgetter(name)
+        return VonMisesFisher(read(self.locs), read(self.concentrations))
+
+    def _sites(self) -> dict[str, Site]:
+        return dict(self.prototype_trace.iter_stochastic_nodes())
+
+    def _prototype_hide_fn(self, site: Site) -> bool:
+        if AutoGuide._prototype_hide_fn(site) or site["infer"].get("enumerate"):
+            return True
+        if self.master is None and not is_spherical(site["fn"]):
+            raise ValueError(
+                f"site {site['name']!r} is not on a sphere. Put AutoVonMisesFisher in an "
+                "AutoGuideList, beside a guide for the other sites."
+            )
+        return not is_spherical(site["fn"])
+
+    def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
+        super()._setup_prototype(*args, **kwargs)
+        self.locs, self.concentrations = PyroModule(), PyroModule()
+        for name, site in self._sites().items():
+            loc, event_dim = site["value"].detach().expand(site["fn"].shape()), site["fn"].event_dim
+            for frame in site["cond_indep_stack"]:
+                loc = periodic_repeat(loc, frame.full_size or frame.size, frame.dim - event_dim)
+            k = self._init_concentration or 10 * loc.shape[-1]
+            concentration = loc.new_full(loc.shape[:-1], k, dtype=result_dtype(loc.dtype))
+            deep_setattr(self.locs, name, PyroParam(loc, sphere, event_dim))
+            deep_setattr(
+                self.concentrations, name, PyroParam(concentration, positive, event_dim - 1)
+            )
+
+
+def _init_if_spherical(init_loc_fn: Callable[[Site], Tensor], site: Site) -> Tensor | None:
+    """None lets other sites, which an initialiser may refuse, draw from their priors."""
+    return init_loc_fn(site) if is_spherical(site["fn"]) else None
