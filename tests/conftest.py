@@ -39,7 +39,11 @@ def device_of(module, config):
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
-    names = ["numba", "portable"] if device_of(metafunc.module, metafunc.config) == "cpu" else ["portable"]
+    names = (
+        ["numba", "portable"]
+        if device_of(metafunc.module, metafunc.config) == "cpu"
+        else ["portable"]
+    )
     if metafunc.module.__name__ in DEVICE_SUITES and importlib.util.find_spec("triton"):
         names.append("triton")
     metafunc.parametrize("backend", names, indirect=True)

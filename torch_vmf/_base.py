@@ -44,7 +44,9 @@ class ManifoldDistribution(Distribution):
     ) -> Tensor:
         """Draw points without gradients."""
         with torch.no_grad():
-            return self._draw(_validation.as_sample_shape(sample_shape) + self._batch_shape, generator).detach()
+            return self._draw(
+                _validation.as_sample_shape(sample_shape) + self._batch_shape, generator
+            ).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-density with respect to volume, which on a sphere is surface area."""
@@ -60,7 +62,8 @@ class ManifoldDistribution(Distribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         batch_shape = torch.Size(batch_shape)
-        if broadcast_shape(self._batch_shape, batch_shape) != batch_shape:
+        joint = broadcast_shape(self._batch_shape, batch_shape)
+        if not torch.jit.is_tracing() and joint != batch_shape:
             raise ValueError(
                 f"batch_shape {tuple(batch_shape)} is no expansion of {tuple(self._batch_shape)}"
             )
@@ -115,7 +118,7 @@ class SphericalDistribution(ManifoldDistribution):
 
     def _check_value(self, value: Tensor) -> None:
         _validation.check_vectors("value", value)
-        if value.size(-1) != self.dim:
+        if operator.index(value.size(-1)) != self.dim:
             raise ValueError(
                 f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
             )

@@ -77,6 +77,7 @@ class DirectedDistribution(SymmetricDistribution):
         "loc": constraints.sphere,
         "concentration": nonnegative,
     }
+    _broadcasts_columns = False
 
     def __init__(
         self, loc: Tensor, concentration: Tensor | float, validate_args: bool | None = None
@@ -88,7 +89,8 @@ class DirectedDistribution(SymmetricDistribution):
         super().__init__(shape, loc.size(-1), validate_args)
         self._vector, self._concentration = loc, k
         if self._validate_args:
-            _validation.refuse_column(loc, k)
+            if not self._broadcasts_columns:
+                _validation.refuse_column(loc, k)
             _validation.check_parameters(loc, k)
 
     def __repr__(self) -> str:

@@ -21,6 +21,8 @@ from .constraints import sphere
 
 
 def as_dimension(dim: Any) -> int:
+    if torch.jit.is_tracing() and isinstance(dim, Tensor):  # There, sizes are tensors.
+        dim = operator.index(dim)
     if not isinstance(dim, (numbers.Integral, torch.SymInt)) or dim < 2:
         raise ValueError(f"dim must be an integer of at least 2 (the circle), but is {dim!r}")
     return operator.index(dim)
@@ -35,7 +37,7 @@ def check_vectors(name: str, vectors: Any) -> None:
     if not isinstance(vectors, Tensor):
         raise ValueError(f"{name} must be a torch.Tensor, not {type(vectors).__name__}")
     check_dtype(name, vectors.dtype)
-    if vectors.dim() == 0 or vectors.size(-1) < 2:
+    if vectors.dim() == 0 or operator.index(vectors.size(-1)) < 2:
         raise ValueError(
             f"{name} must have a last dimension of at least 2 (the circle), "
             f"but has shape {tuple(vectors.shape)}"
@@ -58,7 +60,7 @@ def check_generator(generator: torch.Generator | None, device: torch.device) -> 
 
 def as_sample_shape(sample_shape: Sequence[int]) -> torch.Size:
     for size in sample_shape:
-        if size < 0:
+        if not torch.jit.is_tracing() and size < 0:
             raise ValueError(f"sample_shape must not be negative, but is {tuple(sample_shape)}")
     return torch.Size(sample_shape)
 
@@ -76,7 +78,7 @@ def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device |
 
 
 def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size:
-    if first == second:
+    if not torch.jit.is_tracing() and first == second:
         return first
     try:
         return broadcast_shape(first, second)
@@ -86,6 +88,8 @@ def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size
 
 def refuse_column(loc: Tensor, concentration: Tensor) -> None:
     """A `Linear(h, 1)` head yields a column, which would broadcast to a silent (B, B) batch."""
+    if torch.jit.is_tracing():
+        return
     if loc.dim() == 2 and loc.shape[0] > 1 and concentration.shape == (loc.shape[0], 1):
         raise ValueError(
             f"concentration is a column of shape {tuple(concentration.shape)} beside loc of shape "

@@ -38,7 +38,9 @@ class Run:
     def __init__(self, data: Dataset, seeds: Tensor, shared: bool) -> None:
         nearest = Parameters(seeds.new_zeros(len(seeds)), seeds, seeds.new_full((1,), _HARD))
         self.data, self.gain = data, math.inf
-        self.parameters = maximize(expect(data, nearest), seeds.new_zeros(1 if shared else len(seeds)))
+        self.parameters = maximize(
+            expect(data, nearest), seeds.new_zeros(1 if shared else len(seeds))
+        )
         self.expectation = expect(data, self.parameters)
         self.history = [self.expectation.log_likelihood]
 
