@@ -43,10 +43,9 @@ class ManifoldDistribution(Distribution):
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
         """Draw points without gradients."""
+        shape = _validation.as_sample_shape(sample_shape) + self._batch_shape
         with torch.no_grad():
-            return self._draw(
-                _validation.as_sample_shape(sample_shape) + self._batch_shape, generator
-            ).detach()
+            return self._draw(shape, generator).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-density with respect to volume, which on a sphere is surface area."""

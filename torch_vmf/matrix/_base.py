@@ -13,7 +13,7 @@ from .._autodiff.rule import Underivable
 from .._base import ManifoldDistribution
 from .._geometry import dot, expanded
 from .._precision import precise, result_dtype
-from .._validation import _all, _has_values
+from .._validation import _all, has_values
 from . import _ops
 from ._autodiff import Moments, Nearest
 from .constraints import _Frames
@@ -130,7 +130,7 @@ class MatrixDistribution(ManifoldDistribution):
 
     @classmethod
     def _check_support(cls, name: str, matrices: Tensor) -> None:
-        if _has_values(matrices) and not _all(cls.support.check(matrices.detach())):
+        if has_values(matrices) and not _all(cls.support.check(matrices.detach())):
             raise ValueError(
                 f"{name} must hold {cls.support.name}, which have {cls.support.definition}. "
                 f"torch.distributions.transform_to({cls.__name__}.support) finds the nearest ones."
@@ -162,6 +162,6 @@ def _shares(x: Tensor, weights: Tensor | None) -> Tensor:
     weights = precise(weights)[(..., *[None] * (x.dim() - 2 - weights.dim()))]
     _validation.joint_shape("x and weights", x.shape[:-2], weights.shape)
     shares = weights / weights.sum(0)
-    if _has_values(shares) and not _all((weights >= 0) & (shares >= 0)):
+    if has_values(shares) and not _all((weights >= 0) & (shares >= 0)):
         raise ValueError("weights must be finite, not negative, and not all zero")
     return shares

@@ -193,7 +193,7 @@ class VonMisesFisherMixture(SphericalDistribution):
     def responsibilities(self, x: ArrayLike) -> Tensor:
         """The probability that each point (..., d) came from each component: shape (..., K)."""
         x = self._on_device(x)
-        shape = self._check_value(x)
+        shape = self._check_rows(x)
         return expanded(self._log_joint(x, 0.0).softmax(-1), (*shape, self._logits.shape[-1]))
 
     def bic(self, x: ArrayLike) -> Tensor:
@@ -204,7 +204,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         """
         x = as_points(self._on_device(x))
         x = x[(slice(None), *[None] * (len(self._batch_shape) + 2 - x.dim()))]
-        shape, count = self._check_value(x[0]), self._logits.shape[-1]
+        shape, count = self._check_rows(x[0]), self._logits.shape[-1]
         total = precise(x.new_zeros(shape))
         for chunk in x.split(chunk_rows(x.device, *shape, self.dim + count)):
             total = total + precise(self._log_density(chunk, 0.0)).sum(0)
@@ -240,7 +240,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         densities = self._laws._log_density(value.unsqueeze(-2), offset)
         return densities + self._log_weights().to(result_dtype(self._dtype, value.dtype))
 
-    def _check_value(self, value: Tensor) -> torch.Size:
+    def _check_rows(self, value: Tensor) -> torch.Size:
         """The shape of the value's scores, after the checks that `log_prob` makes."""
         uniform = SphericalUniform(self.dim, validate_args=self._validate_args)
         return uniform.expand(self._batch_shape).log_prob(value).shape
