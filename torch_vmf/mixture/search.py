@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
-from tqdm import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm
 
 from .._data import NO_SCATTER
 from .dataset import Dataset
