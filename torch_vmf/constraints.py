@@ -21,9 +21,9 @@ from ._precision import (
 
 __all__ = ["sphere"]
 
-# The radius has the d degrees of freedom of a standard normal vector's, but no fewer than these.
-# With fewer it comes near zero, where a tight direction makes a funnel in which NUTS diverges.
-_LEAST_DEGREES = 12
+# The radius has this many degrees of freedom more than a standard normal vector's. Without them the
+# density peaks at the origin: a funnel in which NUTS diverges and Laplace's method collapses.
+_EXTRA_DEGREES = 10
 
 
 class _Sphere(Constraint):
@@ -69,14 +69,13 @@ class _NormalizeWithRadius(_Normalize):
     """
 
     def _inverse(self, y: Tensor) -> Tensor:
-        return self._call(y) * math.sqrt(max(_dimension(y), _LEAST_DEGREES))  # A typical length.
+        return self._call(y) * math.sqrt(_dimension(y) + _EXTRA_DEGREES)  # A typical length.
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        dim, square = _dimension(x), precise(x).square().sum(-1)
-        degrees = max(dim, _LEAST_DEGREES)
-        result = square / -2 - ((degrees / 2 - 1) * math.log(2) + math.lgamma(degrees / 2))
-        if degrees > dim:
-            result = result + (degrees - dim) / 2 * square.clamp(least_square(square.dtype)).log()
+        half, square = (_dimension(x) + _EXTRA_DEGREES) / 2, precise(x).square().sum(-1)
+        log_square = square.clamp(least_square(square.dtype)).log()
+        result = (_EXTRA_DEGREES * log_square - square) / 2
+        result = result - ((half - 1) * math.log(2) + math.lgamma(half))
         return cast(result, result_dtype(x.dtype))
 
 

@@ -1,7 +1,4 @@
-"""Every distribution as a Pyro distribution of the same name, and a guide for spherical sites.
-
-A law joins with one line here: `class Name(tv.Name, PyroLaw): ...`.
-"""
+"""Every distribution as a Pyro distribution of the same name, and a guide for spherical sites."""
 
 try:
     import pyro  # noqa: F401
@@ -10,9 +7,29 @@ except ModuleNotFoundError as error:
         'torch_vmf.pyro needs Pyro. Install it with: pip install "torch-vmf[pyro]"', name="pyro"
     ) from error
 
+import torch_vmf as tv
+
+from ._angular import PyroSymmetric
+from ._angular import dot_product_laws as dot_product_laws
 from ._conjugate import SphericalUniform as SphericalUniform
 from ._conjugate import VonMisesFisher as VonMisesFisher
 from ._guide import AutoVonMisesFisher as AutoVonMisesFisher
 from ._law import PyroLaw
 
-__all__ = ["AutoVonMisesFisher", *(law.__name__ for law in PyroLaw.__subclasses__())]
+
+class PowerSpherical(tv.PowerSpherical, PyroSymmetric): ...
+
+
+class Saw(tv.Saw, PyroSymmetric): ...
+
+
+class VonMisesFisherMixture(tv.VonMisesFisherMixture, PyroLaw): ...
+
+
+class MatrixVonMisesFisher(tv.MatrixVonMisesFisher, PyroLaw): ...
+
+
+class MatrixFisherSO3(tv.MatrixFisherSO3, PyroLaw): ...
+
+
+__all__ = ["AutoVonMisesFisher", *sorted(globals().keys() & tv.__all__)]

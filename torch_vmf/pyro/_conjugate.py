@@ -7,7 +7,7 @@ import torch_vmf as tv
 
 from .._precision import result_dtype
 from .._validation import check_same_device
-from ._law import PyroLaw
+from ._angular import PyroSymmetric
 
 
 def _conjugate_update(
@@ -32,9 +32,9 @@ def _conjugate_update(
     return updated, self.log_prob(x) + other.log_prob(x) - updated.log_prob(x)
 
 
-class VonMisesFisher(tv.VonMisesFisher, PyroLaw):
+class VonMisesFisher(tv.VonMisesFisher, PyroSymmetric):
     conjugate_update = _conjugate_update
 
 
-class SphericalUniform(tv.SphericalUniform, PyroLaw):
+class SphericalUniform(tv.SphericalUniform, PyroSymmetric):
     conjugate_update = _conjugate_update

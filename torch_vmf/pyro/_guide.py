@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoGuide, init_to_sample
 from pyro.infer.autoguide.initialization import InitMessenger
@@ -16,12 +17,11 @@ from pyro.infer.autoguide.utils import deep_setattr
 from pyro.nn import PyroModule, PyroParam
 from pyro.ops.tensor_utils import periodic_repeat
 from torch import Tensor
-from torch.distributions.constraints import positive
+from torch.distributions.constraints import independent, positive
 
 from .._precision import result_dtype
 from ..constraints import sphere
 from ._conjugate import VonMisesFisher
-from ._law import is_spherical
 
 Site = dict[str, Any]
 
@@ -38,6 +38,12 @@ class AutoVonMisesFisher(AutoGuide):
             components of a mixture apart.
         init_concentration: by default 10 d, a spread of about 0.3 radians in any dimension d.
         create_plates: a function of the model's arguments that returns plates, for subsampling.
+
+    >>> def model():
+    ...     pyro.sample("z", VonMisesFisher(torch.tensor([0.0, 0.6, 0.8]), 5.0))
+    >>> with pyro.get_param_store().scope():
+    ...     AutoVonMisesFisher(model)()["z"].shape
+    torch.Size([3])
     """
 
     def __init__(
@@ -86,12 +92,12 @@ class AutoVonMisesFisher(AutoGuide):
     def _prototype_hide_fn(self, site: Site) -> bool:
         if AutoGuide._prototype_hide_fn(site) or site["infer"].get("enumerate"):
             return True
-        if self.master is None and not is_spherical(site["fn"]):
+        if self.master is None and not _is_spherical(site):
             raise ValueError(
                 f"site {site['name']!r} is not on a sphere. Put AutoVonMisesFisher in an "
                 "AutoGuideList, beside a guide for the other sites."
             )
-        return not is_spherical(site["fn"])
+        return not _is_spherical(site)
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
@@ -108,6 +114,14 @@ class AutoVonMisesFisher(AutoGuide):
             )
 
 
+def _is_spherical(site: Site) -> bool:
+    """Whether the site's values are unit vectors, or arrays of them."""
+    support = site["fn"].support
+    while isinstance(support, independent):
+        support = support.base_constraint
+    return support is sphere or isinstance(support, type(dist.constraints.sphere))
+
+
 def _init_if_spherical(init_loc_fn: Callable[[Site], Tensor], site: Site) -> Tensor | None:
     """None lets other sites, which an initialiser may refuse, draw from their priors."""
-    return init_loc_fn(site) if is_spherical(site["fn"]) else None
+    return init_loc_fn(site) if _is_spherical(site) else None

@@ -1,0 +1,41 @@
+"""The laws of the angle from the mode, and of functions of it, as Pyro distributions."""
+
+import torch
+
+from .. import dot_product, radial
+from .._symmetric import SymmetricDistribution
+from ._law import PyroLaw
+
+
+class Angle(radial.Angle, PyroLaw): ...
+
+
+class Radial(radial.Radial, PyroLaw): ...
+
+
+class UnitRadial(radial.UnitRadial, PyroLaw): ...
+
+
+class LogitRadial(radial.LogitRadial, PyroLaw): ...
+
+
+class PyroSymmetric(SymmetricDistribution, PyroLaw):
+    """`PyroLaw` for a rotationally symmetric law, whose angle can be sampled in Pyro too."""
+
+    @property
+    def angle(self) -> Angle:
+        """The law of theta, the angle from the mode."""
+        return Angle(self)
+
+    @property
+    def radial(self) -> Radial:
+        """The law of cos(theta)."""
+        return Radial(self)
+
+
+def dot_product_laws(
+    dim: int, *, dtype: torch.dtype | None = None, device: torch.device | str | int | None = None
+) -> dot_product.DotProductLaws:
+    """`torch_vmf.dot_product_laws`, as Pyro distributions."""
+    law = dot_product.dot_product_laws(dim, dtype=dtype, device=device).cosine.law
+    return dot_product.DotProductLaws(Radial(law), UnitRadial(law), LogitRadial(law))
