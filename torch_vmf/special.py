@@ -12,8 +12,8 @@ from torch import Tensor
 
 from . import _validation
 from ._autodiff import Normalizer, Term
-from ._inverse_ratio import solve_concentration
 from ._precision import precise, precise_dtype, result_dtype
+from .estimation.inverse_ratio import solve_concentration
 
 __all__ = ["bessel_ratio", "inverse_bessel_ratio", "log_bessel_i"]
 

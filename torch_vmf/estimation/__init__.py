@@ -1,6 +1,6 @@
 """What a sample of directions says about the one law that it came from."""
 
-from .._data import ArrayLike
+from .data import ArrayLike
 from .resultant import estimate_parameters
 from .summary import Summary, summarize
 

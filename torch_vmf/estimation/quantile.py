@@ -6,7 +6,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from .._beta import log_incomplete_beta, log_odds_density
+from .beta import log_incomplete_beta, log_odds_density
 
 _AS_GOOD_AS_INFINITE = 1e30
 _MOST_STEPS = 60

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .. import _validation
 from .._autodiff import versine
-from .._data import NO_SCATTER, ArrayLike, as_points, as_weights, chunk_rows, refuse
 from .._geometry import contract, length, polar, unit
-from .._inverse_ratio import solve_concentration
 from .._precision import precise, result_dtype
+from .data import NO_SCATTER, ArrayLike, as_points, as_weights, chunk_rows, refuse
+from .inverse_ratio import solve_concentration
 
 
 class Resultant(NamedTuple):

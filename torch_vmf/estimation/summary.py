@@ -6,10 +6,13 @@ import numbers
 import torch
 from torch import Tensor
 
-from .._data import ArrayLike, as_points, as_weights
+from .._autodiff.rule import Underivable
 from .._precision import result_dtype
+from .data import ArrayLike, as_points, as_weights
 from .quantile import f_quantile
 from .resultant import Resultant, resultant
+
+_NO_DERIVATIVE = "the default cone has no derivative in the weights: detach them"
 
 
 class Summary:
@@ -58,11 +61,13 @@ class Summary:
         direction, length, gap, sine_square, size = self._sample
         tangents, count = direction.shape[-1] - 1, size if asymptotic else size - 1
         freedom = torch.full_like(size, math.inf) if asymptotic else tangents * count
+        # The quantile has no derivative in its degrees of freedom, which the weights set.
+        count = count if asymptotic else Underivable.apply(count, _NO_DERIVATIVE)
         reach = f_quantile(float(level), tangents, freedom) / count
         # The mean could be zero if its error reaches that far, across the mean or along it.
         along = gap * (1 + length) - sine_square
         fixed = reach * torch.maximum(sine_square, along) < length**2
-        sine = (reach * sine_square / length**2).sqrt()
+        sine = torch.where(fixed, reach * sine_square, 0).sqrt() / torch.where(fixed, length, 1)
         return torch.where(fixed, sine.asin(), math.pi).to(self._dtype)
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._autodiff import versine
-from .._data import chunk_rows
 from .._geometry import unit
 from .._precision import precise
+from ..estimation.data import NO_SCATTER, chunk_rows
 
 # Rows within this angle are one point: two runs of a float32 network differ by about 1e-6.
 _RESOLUTION = 2**-18
@@ -22,6 +22,11 @@ class Dataset:
     """
 
     def __init__(self, x: Tensor, weights: Tensor) -> None:
+        if x.dim() != 2 or weights.dim() != 1:
+            raise ValueError(
+                "a mixture is fitted to one sample, so x and weights must have shapes (n, d) and "
+                f"(n,), but have {tuple(x.shape)} and {tuple(weights.shape)}"
+            )
         self.x, self.weights = x, weights
         self.scales, heights = weights.new_empty((2, len(x)))
         generator = torch.Generator().manual_seed(0)
@@ -45,5 +50,7 @@ class Dataset:
             )
 
         self.distinct, points = order[is_new], is_new.cumsum(0) - 1
+        if len(self.distinct) == 1:
+            raise ValueError(NO_SCATTER)
         totals = weights.new_zeros(len(self.distinct)).index_add_(0, points, weights[order])
         self.point_weights = weights.new_zeros(len(x)).index_copy_(0, order, totals[points])

@@ -1,9 +1,7 @@
 """The mixture of von Mises-Fisher distributions."""
 
 import math
-import numbers
 import warnings
-from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import torch
@@ -13,12 +11,11 @@ from torch.distributions.constraints import Constraint, independent, nonnegative
 from .. import _validation, constraints
 from .._autodiff import draw
 from .._base import SphericalDistribution
-from .._data import ArrayLike, as_points, as_tensor, as_weights, chunk_rows
 from .._geometry import expanded
 from .._precision import precise, result_dtype
-from ..uniform import SphericalUniform
+from ..estimation.data import ArrayLike, as_points, as_tensor, chunk_rows
 from ..von_mises_fisher import VonMisesFisher
-from .search import Convergence, search
+from .search import Convergence, Options, search
 
 
 class VonMisesFisherMixture(SphericalDistribution):
@@ -29,10 +26,10 @@ class VonMisesFisherMixture(SphericalDistribution):
         loc: mean directions, as unit vectors of shape (..., K, d).
         concentration: of shape (..., K); a number, or shape (..., 1), is shared by all.
 
-    >>> law = VonMisesFisherMixture(torch.zeros(3), torch.eye(3), 50.0)
-    >>> fitted = VonMisesFisherMixture.fit(law.sample((3000,)), 3)
-    >>> fitted.convergence.converged, fitted.probs.round(decimals=1).sum() > 0.85
-    (True, tensor(True))
+    >>> law = VonMisesFisherMixture(torch.tensor([0.6, 0.3, 0.1]).log(), torch.eye(3), 50.0)
+    >>> fitted = VonMisesFisherMixture.fit(law.sample((10_000,)), 3)
+    >>> fitted.probs.round(decimals=1), fitted.convergence.converged
+    (tensor([0.6000, 0.3000, 0.1000]), True)
     """
 
     arg_constraints: ClassVar[dict[str, Constraint]] = {  # type: ignore[misc]
@@ -64,10 +61,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         shape = _validation.joint_shape("logits and loc", logits.shape[:-1], laws.batch_shape[:-1])
         super().__init__(shape, laws.dim, validate_args)
         self._logits, self._laws = _validation.as_scalars("logits", logits, loc.dtype, None), laws
-        self._shared = not isinstance(concentration, Tensor) or concentration.shape[-1:] in (
-            (),
-            (1,),
-        )
+        self._shared = laws._concentration.shape[-1:] in ((), (1,))
         if self._validate_args:  # A logit of -inf is a weight of 0.
             _validation.check_finite("the largest of the logits", self._logits.amax(-1))
 
@@ -98,38 +92,12 @@ class VonMisesFisherMixture(SphericalDistribution):
             tolerance: EM stops when the mean log-density gains no more than this.
             progress: whether a fit that takes over three seconds shows a progress bar.
         """
-        counts = {"components": components, "max_iterations": max_iterations}
-        if restarts is not None:
-            counts["restarts"] = restarts
-        for name, count in counts.items():
-            if not isinstance(count, numbers.Integral) or count < 1:
-                raise ValueError(f"{name} must be an integer of at least 1, but is {count!r}")
-        if not isinstance(tolerance, numbers.Real) or not float(tolerance) >= 0:
-            raise ValueError(f"tolerance must be a number of at least 0, but is {tolerance!r}")
-        x = as_points(x).detach()
-        weights = as_weights(weights, x).detach()
-        if x.dim() != 2 or weights.dim() != 1:
-            raise ValueError(
-                "a mixture is fitted to one sample, so x and weights must have shapes (n, d) and "
-                f"(n,), but have {tuple(x.shape)} and {tuple(weights.shape)}"
-            )
-        parameters, convergence = search(
-            x,
-            weights,
-            int(components),
-            shared=shared_concentration,
-            restarts=restarts,
-            max_iterations=max_iterations,
-            tolerance=tolerance,
-            generator=generator,
-            progress=progress,
-        )
+        options = Options(shared_concentration, restarts, max_iterations, tolerance, progress)
+        parameters, convergence = search(x, weights, components, options, generator)
         if not convergence.converged:
             message = f"EM has not converged in {max_iterations} iterations: raise max_iterations"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        logits, loc, k = (parameter.to(result_dtype(x.dtype)) for parameter in parameters)
-        order = logits.argsort(descending=True, stable=True)
-        law = cls(logits[order], loc[order], k if shared_concentration else k[order])
+        law = cls(*parameters)
         law.convergence = convergence
         return law
 
@@ -179,21 +147,11 @@ class VonMisesFisherMixture(SphericalDistribution):
         diagonal = torch.eye(self.dim, dtype=torch.bool, device=outer.device)
         return torch.where(diagonal, self.variance.unsqueeze(-1), outer)
 
-    def rsample(
-        self, sample_shape: Sequence[int] = (), generator: Generator | None = None
-    ) -> Tensor:
-        raise NotImplementedError("the choice of a component has no gradient: use sample")
-
-    def sample(
-        self, sample_shape: Sequence[int] = (), generator: Generator | None = None
-    ) -> Tensor:
-        """Draw unit vectors without gradients."""
-        return super().rsample(sample_shape, generator)
-
     def responsibilities(self, x: ArrayLike) -> Tensor:
         """The probability that each point (..., d) came from each component: shape (..., K)."""
         x = self._on_device(x)
-        shape = self._check_rows(x)
+        self._check_value(x)
+        shape = self._score_shape(x)
         return expanded(self._log_joint(x, 0.0).softmax(-1), (*shape, self._logits.shape[-1]))
 
     def bic(self, x: ArrayLike) -> Tensor:
@@ -204,7 +162,8 @@ class VonMisesFisherMixture(SphericalDistribution):
         """
         x = as_points(self._on_device(x))
         x = x[(slice(None), *[None] * (len(self._batch_shape) + 2 - x.dim()))]
-        shape, count = self._check_rows(x[0]), self._logits.shape[-1]
+        self._check_value(x[0])
+        shape, count = self._score_shape(x[0]), self._logits.shape[-1]
         total = precise(x.new_zeros(shape))
         for chunk in x.split(chunk_rows(x.device, *shape, self.dim + count)):
             total = total + precise(self._log_density(chunk, 0.0)).sum(0)
@@ -213,6 +172,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         return bic.to(result_dtype(self._dtype, x.dtype))
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
+        _validation.check_generator(generator, self._logits.device)
         loc, k = self.loc.detach(), self.concentration.detach()
         members, count = self._batch_shape.numel(), k.shape[-1]
         draws = shape[: len(shape) - len(self._batch_shape)].numel()
@@ -240,10 +200,8 @@ class VonMisesFisherMixture(SphericalDistribution):
         densities = self._laws._log_density(value.unsqueeze(-2), offset)
         return densities + self._log_weights().to(result_dtype(self._dtype, value.dtype))
 
-    def _check_rows(self, value: Tensor) -> torch.Size:
-        """The shape of the value's scores, after the checks that `log_prob` makes."""
-        uniform = SphericalUniform(self.dim, validate_args=self._validate_args)
-        return uniform.expand(self._batch_shape).log_prob(value).shape
+    def _score_shape(self, x: Tensor) -> torch.Size:
+        return _validation.joint_shape("x and the distribution", x.shape[:-1], self._batch_shape)
 
     def _on_device(self, x: ArrayLike) -> Tensor:
         """Arrays go to the parameters' device; tensors must be there already."""

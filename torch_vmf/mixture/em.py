@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from .._autodiff import Normalizer, Term
-from .._data import chunk_rows
 from .._geometry import polar, unit
-from .._inverse_ratio import solve_concentration
+from ..estimation.data import chunk_rows
+from ..estimation.inverse_ratio import solve_concentration
 from .dataset import Dataset
 
 _LEAST_SUPPORT = 2.5  # three points, of which other components may have a share

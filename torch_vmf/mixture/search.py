@@ -2,13 +2,16 @@
 
 import itertools
 import math
+import numbers
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor
 from tqdm import tqdm
 
-from .._data import NO_SCATTER
+from .._precision import result_dtype
+from ..estimation.data import ArrayLike, as_points, as_weights
 from .dataset import Dataset
 from .em import Parameters, expect, maximize
 from .seeding import choose_seeds
@@ -30,6 +33,24 @@ class Convergence(NamedTuple):
     converged: bool
     iterations: int
     log_likelihoods: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `VonMisesFisherMixture.fit` describes them."""
+
+    shared: bool
+    restarts: int | None
+    max_iterations: int
+    tolerance: float
+    progress: bool
+
+    def __post_init__(self) -> None:
+        if self.restarts is not None:
+            _check_count("restarts", self.restarts)
+        _check_count("max_iterations", self.max_iterations)
+        if not isinstance(self.tolerance, numbers.Real) or not 0 <= self.tolerance < math.inf:
+            raise ValueError(f"tolerance must be finite and at least 0, but is {self.tolerance!r}")
 
 
 class Run:
@@ -54,35 +75,41 @@ class Run:
 
 
 def search(
-    x: Tensor,
-    weights: Tensor,
+    x: ArrayLike,
+    weights: ArrayLike | None,
     components: int,
-    shared: bool,
-    restarts: int | None,
-    max_iterations: int,
-    tolerance: float,
+    options: Options,
     generator: Generator | None,
-    progress: bool,
 ) -> tuple[Parameters, Convergence]:
-    """The best parameters found for checked points (n, d) with weights (n,)."""
-    data = Dataset(x, weights)
-    if len(data.distinct) == 1:
-        raise ValueError(NO_SCATTER)
+    """The best parameters found, heaviest component first, in the dtype of `x` or float32."""
+    _check_count("components", components)
+    x = as_points(x).detach()
+    data = Dataset(x, as_weights(weights, x).detach())
     if components > len(data.distinct):
         raise ValueError(
             f"there are more components ({components}) than distinct points with weight "
             f"({len(data.distinct)})"
         )
-    if components == 1:
-        restarts = 1
-    elif restarts is None:  # Small samples have many local optima, and cost little.
-        restarts = 50 if len(data.distinct) * x.shape[1] * components < 2**16 else 10
+    with torch.autocast(x.device.type, enabled=False):
+        best = _best_run(data, int(components), options, generator)
+    logits, loc, k = (parameter.to(result_dtype(x.dtype)) for parameter in best.parameters)
+    order = logits.argsort(descending=True, stable=True)
+    report = Convergence(best.gain <= options.tolerance, len(best.history), tuple(best.history))
+    return Parameters(logits[order], loc[order], k if options.shared else k[order]), report
+
+
+def _best_run(data: Dataset, count: int, options: Options, generator: Generator | None) -> Run:
+    # Small samples have many local optima, and cost little.
+    usual = 50 if len(data.distinct) * data.x.shape[1] * count < 2**16 else 10
+    restarts = 1 if count == 1 else options.restarts or usual
     # The bar appears only once a fit has run for some seconds. Zero `miniters` lets it redraw
-    # between starts.
-    bar = tqdm(desc="EM", total=restarts + 1, unit="run", delay=3, miniters=0, disable=not progress)
+    # within a run.
+    bar = tqdm(
+        desc="EM", total=restarts + 1, unit="run", delay=3, miniters=0, disable=not options.progress
+    )
 
     def advance(run: Run, tolerance: float) -> Run:
-        while run.gain > tolerance and len(run.history) < max_iterations:
+        while run.gain > tolerance and len(run.history) < options.max_iterations:
             run.iterate()
             status = f"iteration {len(run.history)}, log-likelihood {run.history[-1]:.6f}"
             bar.set_postfix_str(status, refresh=False)
@@ -90,10 +117,13 @@ def search(
         bar.update()
         return run
 
-    with bar, torch.autocast(x.device.type, enabled=False):
+    with bar:
         styles = itertools.islice(itertools.cycle(_STYLES), restarts)
-        runs = (Run(data, choose_seeds(data, components, *s, generator), shared) for s in styles)
-        screened = (advance(run, max(tolerance, _SCREENING_TOLERANCE)) for run in runs)
-        best = advance(max(screened, key=lambda run: run.history[-1]), tolerance)
-    report = Convergence(best.gain <= tolerance, len(best.history), tuple(best.history))
-    return best.parameters, report
+        runs = (Run(data, choose_seeds(data, count, *s, generator), options.shared) for s in styles)
+        screened = (advance(run, max(options.tolerance, _SCREENING_TOLERANCE)) for run in runs)
+        return advance(max(screened, key=lambda run: run.history[-1]), options.tolerance)
+
+
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, numbers.Integral) or count < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, but is {count!r}")

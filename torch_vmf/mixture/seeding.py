@@ -6,9 +6,9 @@ import torch
 from torch import Generator, Tensor
 
 from .._autodiff import versine
-from .._data import chunk_rows
 from .._geometry import length, polar, unit
 from .._precision import widened
+from ..estimation.data import chunk_rows
 from .dataset import Dataset
 
 _LEAST_POOL = 2**14

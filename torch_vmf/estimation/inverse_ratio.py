@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._autodiff import Normalizer, Term
-from ._autodiff.rule import Rule
+from .._autodiff import Normalizer, Term
+from .._autodiff.rule import Rule
 
 # The start is off by at most 7%, and each step squares that.
 _NEWTON_STEPS = 4

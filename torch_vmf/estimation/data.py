@@ -9,8 +9,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from . import _validation
-from ._precision import precise_dtype
+from .. import _validation
+from .._precision import precise_dtype
 
 ArrayLike: TypeAlias = Tensor | npt.ArrayLike
 
