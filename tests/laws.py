@@ -61,6 +61,7 @@ class Entry(NamedTuple):
     space: Space = SPHERE
     lacks: tuple[str, ...] = ()  # names in `PARTS`; asking for one must raise
     has_parameters: bool = True
+    backends: tuple[str, ...] = ("auto",)
 
 
 def _uniform(vector, scalar):
@@ -73,10 +74,24 @@ def _matrix(law, space):
     return Entry(lambda v, s: law(v * s.exp()[..., None, None]), space, lacks)
 
 
+def _directed(law, *args):
+    return lambda v, s: law(normalize(v, dim=-1), s.exp(), *args)
+
+
+def _soft_step(u):
+    return u.sigmoid().log()
+
+
+BOTH = "auto", "portable"  # Laws that only place their angles share the ops that these cover.
+ONE_WAY = "kl_from_uniform", "kl_to_itself"
 LAWS = {
-    "vmf": Entry(lambda v, s: tv.VonMisesFisher(normalize(v, dim=-1), s.exp())),
-    "natural": Entry(lambda v, s: tv.VonMisesFisher.from_natural(v * s.exp()[..., None])),
-    "uniform": Entry(_uniform, has_parameters=False),
+    "vmf": Entry(_directed(tv.VonMisesFisher), backends=BOTH),
+    "natural": Entry(
+        lambda v, s: tv.VonMisesFisher.from_natural(v * s.exp()[..., None]), backends=BOTH
+    ),
+    "uniform": Entry(_uniform, has_parameters=False, backends=BOTH),
+    "power": Entry(_directed(tv.PowerSpherical), lacks=ONE_WAY),
+    "saw": Entry(_directed(tv.Saw, _soft_step), lacks=ONE_WAY),
     "frames": _matrix(tv.MatrixVonMisesFisher, FRAMES),
     "rotations": _matrix(tv.MatrixFisherSO3, ROTATIONS),
 }

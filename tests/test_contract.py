@@ -20,14 +20,20 @@ VARIANCES = "variance", "covariance_matrix"
 FIRST_MOMENTS = "entropy", "kl_to_uniform", "kl_to_other", "kl_from_uniform", "mean"
 
 
-@pytest.fixture(params=LAWS)
-def entry(request, backend):
-    return LAWS[request.param]
+def fixture_of(names):
+    cases = [(name, backend) for name in names for backend in LAWS[name].backends]
+
+    @pytest.fixture(params=cases, ids="-".join)
+    def fixture(request):
+        name, backend = request.param
+        with tv.use_backend(backend):
+            yield LAWS[name]
+
+    return fixture
 
 
-@pytest.fixture(params=[name for name, entry in LAWS.items() if entry.has_parameters])
-def learnable(request, backend):
-    return LAWS[request.param]
+entry = fixture_of(LAWS)
+learnable = fixture_of(name for name in LAWS if LAWS[name].has_parameters)
 
 
 def inputs(entry, *batch, dtype=torch.float64, dim=DIM, requires_grad=False):
@@ -181,7 +187,7 @@ def test_a_law_may_be_used_again(learnable):
         exact_parts(learnable, law, x)
     gradients = [
         [
-            torch.autograd.grad(part.sum(), args, retain_graph=True)
+            torch.autograd.grad(part.sum(), args, retain_graph=True, materialize_grads=True)
             for part in exact_parts(learnable, one, x)
         ]
         for one in (law, learnable.build(*args))

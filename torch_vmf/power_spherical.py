@@ -72,8 +72,8 @@ class PowerSpherical(DirectedDistribution):
     def _draw_y(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         a, k = (self.dim - 1) / 2, in_range(self._concentration)
         # tan^2(theta / 2) is (1 - z) / z, a ratio of Gamma variates. NaN must not reach their loop.
-        first = draw_log_gamma(k.new_full(shape, a), generator)
-        second = draw_log_gamma((a + k.nan_to_num(0)).expand(shape), generator)
+        shapes = torch.stack([k.new_full(shape, a), (a + k.nan_to_num(0)).expand(shape)])
+        first, second = draw_log_gamma(shapes, generator)
         return (first - second) / 2 + 0 * k
 
 

@@ -36,7 +36,8 @@ def partition(density: Density, rows: Tensor) -> Partition:
         urgency = error - (_log_relative_width(density, start, end) + 7).clamp(-7, 0)
         if watching and not (urgency.amax(0) - mass.logsumexp(0) > math.log(tolerance)).any():
             break
-        worst = urgency.topk(_SPLITS, dim=0).indices
+        # A row that is done splits its heaviest panels, or it would narrow a kink down to noise.
+        worst = torch.maximum(urgency, mass + math.log(tolerance)).topk(_SPLITS, dim=0).indices
         points = torch.lerp(start.gather(0, worst), end.gather(0, worst), cuts)
         new_start, new_end = points[:-1].flatten(0, 1), points[1:].flatten(0, 1)
         new_mass, new_error = _examine(density, new_start, new_end)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Generator, Tensor
 
+from .._kernels import ops
 from .._kernels.quadrature import gauss_legendre
 from .._precision import constant
+from .draw import _seed
 from .rule import Rule, Underivable
 
 _RULE, _DEPTH = gauss_legendre(48), 24.0
@@ -15,12 +17,8 @@ _ONCE = "samples have no second derivative in the concentration"
 
 def draw_log_gamma(shape_parameter: Tensor, generator: Generator | None) -> Tensor:
     """The log of one Gamma variate for each shape parameter, which is 1/2 or more."""
-    fixed = shape_parameter.detach()
-    variate = (
-        torch._standard_gamma(fixed)
-        if generator is None
-        else torch._standard_gamma(fixed, generator)
-    )
+    seed = _seed(shape_parameter, generator)
+    variate = ops.gamma(shape_parameter.detach(), seed, generator)
     return LogGamma.apply(shape_parameter, variate)
 
 

@@ -5,10 +5,11 @@ NaN in its own row. In plain eager mode an op skips torch's dispatcher, which co
 small kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 from torch.autograd import forward_ad
@@ -66,6 +67,13 @@ def draw(
     return torch.ops.torch_vmf.draw(loc, parameter, seed, generator, source, keep_angle)
 
 
+def gamma(alpha: Tensor, seed: Tensor, generator: Generator | None) -> Tensor:
+    """One Gamma variate for each shape parameter, in the same way on every back end."""
+    if is_plain(alpha, seed):
+        return _gamma(alpha, seed, generator)
+    return torch.ops.torch_vmf.gamma(alpha, seed, generator)
+
+
 def angle_drift(
     concentration: Tensor, half_tangent: Tensor, dim: int, dtype: torch.dtype
 ) -> Tensor:
@@ -94,15 +102,28 @@ def fused_pullbacks(*tensors: Tensor) -> ModuleType | None:
     return backend_for(tensors[0]) if not torch.is_grad_enabled() and is_plain(*tensors) else None
 
 
+def _gamma(alpha: Tensor, seed: Tensor, generator: Generator | None) -> Tensor:
+    if not alpha.is_cpu:
+        return torch._standard_gamma(alpha.contiguous(), generator)
+    # Torch's CPU sampler is slower, and would advance `generator` by an amount that `alpha` sets.
+    out = alpha.new_empty(alpha.shape, dtype=torch.float64)
+    np.random.default_rng(int(seed)).standard_gamma(alpha.detach().numpy(), out=out.numpy())
+    return out.to(alpha.dtype)
+
+
 def _register(
-    schema: str, fake: Callable, vmap: Callable, tags: tuple[torch.Tag, ...] = ()
+    schema: str,
+    fake: Callable,
+    vmap: Callable,
+    tags: tuple[torch.Tag, ...] = (),
+    kernel: Callable | None = None,
 ) -> None:
     name = _library.define(schema, tags=tags)
 
-    def run(*args: Any) -> Any:
+    def on_backend(*args: Any) -> Any:
         return getattr(backend_for(args[0]), name)(*args)
 
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, kernel or on_backend, "CompositeExplicitAutograd")
     torch.library.register_fake(f"torch_vmf::{name}", fake, lib=_library)
     torch.library.register_vmap(f"torch_vmf::{name}", vmap, lib=_library)
 
@@ -139,16 +160,30 @@ def _vmap_draw(
     if axes[2] is not None:  # randomness="different"
         return draw(loc, k, seed.sum(axes[2]), generator, source, keep_angle), out_axes
 
-    # randomness="same": every member starts from the same seed and state of the generator.
-    members = []
-    for member in range(info.batch_size):
-        is_last = member == info.batch_size - 1
-        stream = generator if generator is None or is_last else generator.clone_state()
-        devices = [] if loc.is_cpu else [loc.device]
-        with torch.random.fork_rng(devices, enabled=not is_last, device_type=loc.device.type):
-            members.append(draw(loc[member], k[member], seed, stream, source, keep_angle))
+    members = [
+        draw(loc[member], k[member], seed, stream, source, keep_angle)
+        for member, stream in _rewinding(info.batch_size, generator, loc.device)
+    ]
     samples, angles = zip(*members, strict=True)
     return (torch.stack(samples), torch.stack(angles) if keep_angle else angles[0]), out_axes
+
+
+def _vmap_gamma(info: Any, axes: Any, alpha: Tensor, seed: Tensor, generator: Any) -> Any:
+    alpha = _mapped_first(alpha, axes[0], info.batch_size)
+    if axes[1] is not None:  # randomness="different"
+        return gamma(alpha, seed.sum(axes[1]), generator), 0
+    streams = _rewinding(info.batch_size, generator, alpha.device)
+    return torch.stack([gamma(alpha[member], seed, stream) for member, stream in streams]), 0
+
+
+def _rewinding(members: int, generator: Any, device: torch.device) -> Iterator[tuple[int, Any]]:
+    """For randomness="same": each member with a generator that is in the same state."""
+    for member in range(members - 1):
+        with torch.random.fork_rng(
+            [] if device.type == "cpu" else [device], device_type=device.type
+        ):
+            yield member, generator and generator.clone_state()
+    yield members - 1, generator
 
 
 def _vmap_angle_drift(info: Any, axes: Any, k: Tensor, half_tangent: Tensor, *rest: Any) -> Any:
@@ -178,6 +213,13 @@ _register(
     fake=_fake_draw,
     vmap=_vmap_draw,
     tags=(torch.Tag.nondeterministic_seeded,),
+)
+_register(
+    "gamma(Tensor alpha, Tensor seed, Generator? generator) -> Tensor",
+    fake=lambda alpha, seed, generator: alpha.new_empty(alpha.shape),
+    vmap=_vmap_gamma,
+    tags=(torch.Tag.nondeterministic_seeded,),
+    kernel=_gamma,
 )
 _register(
     "angle_drift(Tensor concentration, Tensor half_tangent, int dim, ScalarType dtype) -> Tensor",
