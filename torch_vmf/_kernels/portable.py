@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from .._geometry import across, contract, dot, is_pairwise, length, polar, row_dot, unit
-from .._precision import precise, precise_dtype, result_dtype
+from .._precision import in_range, precise, precise_dtype, result_dtype
 from . import formulas
 from .debye import expansion
 from .formulas import Source, Term
@@ -20,7 +20,7 @@ _LEAST_SCRATCH_BYTES = 2**22
 
 
 def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
-    k = _nan_outside_range(concentration)
+    k = in_range(concentration)
     v, steps, coefficients = expansion(dim, dtype)
     r = torch.hypot(k, torch.full_like(k, v))
     p, w = v / r, k * (k / (r + v))
@@ -75,15 +75,14 @@ def draw(
     rows = max(1, max(_LEAST_SCRATCH_BYTES, out.numel() // 4) // scratch_per_row)
     loc = loc.expand_as(out)
     for chunk in _chunks(shape, rows):
-        centre, values = _distinct_rows(loc[chunk]), _nan_outside_range(parameter[chunk])
+        centre, values = _distinct_rows(loc[chunk]), in_range(parameter[chunk])
         if source == Source.NATURAL:
             centre, strength = polar(centre)
-            values = _nan_outside_range(values * strength)
+            values = in_range(values * strength)
         half_tangent = values
         if source != Source.HALF_TANGENT:
-            half_tangent = _draw_half_tangent(values.flatten(), dim, tries, generator).view_as(
-                values
-            )
+            drawn = _draw_half_tangent(values.flatten(), dim, tries, generator)
+            half_tangent = drawn.view_as(values)
         _place(out[chunk], centre, half_tangent, generator)
         if keep_angle:
             angles[chunk] = half_tangent
@@ -168,11 +167,6 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
 def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
     pull = contract(precise(grad).unsqueeze(-1), unit(fixed), moved.shape)
     return across(pull, unit(moved)) / -length(moved)
-
-
-def _nan_outside_range(concentration: Tensor) -> Tensor:
-    k = precise(concentration)
-    return torch.where((k >= 0) & (k < math.inf), k, math.nan)
 
 
 def _chunks(shape: torch.Size, rows: int) -> Iterator[tuple[int | slice, ...]]:

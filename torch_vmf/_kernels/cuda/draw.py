@@ -1,7 +1,7 @@
 """The draw in one launch: the angle's rejection step, normals, scaling and reflection.
 
-Kernels walk along their rows twice, to sum and then to write. Where a row fits one tile the
-compiler merges the walks, and it stays in registers. Longer rows draw their normals again.
+Kernels walk along their rows twice, to sum and then to write. Where a row fits the registers
+the walks are unrolled, and the compiler keeps its normals. Longer rows draw them again.
 """
 
 import math
@@ -28,12 +28,13 @@ from .memory import (
     write_tile,
 )
 from .random import ANGLE_STREAM, normals, uniforms
-from .tiles import lanes, own_rows, tile_for
+from .tiles import in_pieces, lanes, own_rows, tile_for
 
 _NATURAL, _HALF_TANGENT = tl.constexpr(int(Source.NATURAL)), tl.constexpr(int(Source.HALF_TANGENT))
 _LEAST_SQUARE = tl.constexpr(least_square(torch.float64))
 # Up to here float32 serves for a row's sums and its angle. Most GPUs are slow in float64.
 _LONGEST_IN_FLOAT32 = tl.constexpr(4096)
+_MOST_UNROLLED = tl.constexpr(8)
 
 _wood_proposal = jit_formula(formulas.wood_proposal)
 _sine_and_versine = jit_formula(formulas.sine_and_versine)
@@ -53,7 +54,7 @@ def draw(
     loc, layout = rows(loc, shape)
     # As many entries as a thread's registers hold.
     per_thread = 8 if loc.dtype == torch.float64 else 16 if source == Source.NATURAL else 32
-    tile = tile_for(total, dim, per_thread)
+    tile = in_pieces(tile_for(total, dim, per_thread), per_thread, loc.element_size())
     tensors, layouts = (out, angles, loc, parameter, seed), (layout, scalars(parameter))
     _draw(tile, tensors, total, *layouts, int(source), keep_angle, lanes(tile), dim)
     return out, angles
@@ -80,16 +81,19 @@ def _draw(
     ENTRY: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     # The squares of a natural parameter can leave the range of float32.
     WIDE: tl.constexpr = tl.float64 if SOURCE == _NATURAL or DIM > _LONGEST_IN_FLOAT32 else ENTRY
+    PIECES: tl.constexpr = (DIM + COLUMNS - 1) // COLUMNS
+    UNROLL: tl.constexpr = PIECES if PIECES <= _MOST_UNROLLED else 1
     row, exists = own_rows(total, ROWS)
     centre, key = locate(row, loc_layout), tl.load(seed)
 
-    z_z, z_loc, loc_loc = tl.zeros((ROWS,), WIDE), tl.zeros((ROWS,), WIDE), tl.zeros((ROWS,), WIDE)
-    for start in range(0, DIM, COLUMNS):
+    zero = tl.zeros((ROWS, COLUMNS), WIDE)
+    z_z, z_loc, loc_loc = zero, zero, zero
+    for start in tl.range(0, DIM, COLUMNS, loop_unroll_factor=UNROLL):
         z = _tangents(key, row, start, DIM, COLUMNS, ENTRY).to(WIDE)
         entries = read_tile(loc, centre, start, DIM, COLUMNS).to(WIDE)
-        z_z += tl.sum(z * z + 0 * entries, 1)  # The zero spares z a second layout among threads.
-        z_loc += tl.sum(z * entries, 1)
-        loc_loc += tl.sum(entries * entries, 1)
+        z_z, z_loc, loc_loc = z_z + z * z, z_loc + z * entries, loc_loc + entries * entries
+    z_z += 0 * loc_loc  # Gives these sums one layout among threads, or z would be drawn for each.
+    z_z, z_loc, loc_loc = tl.sum(z_z, 1), tl.sum(z_loc, 1), tl.sum(loc_loc, 1)
     over_length = rsqrt(loc_loc)
     mu_1 = read(loc + centre * DIM) * over_length
 
@@ -108,13 +112,13 @@ def _draw(
     excess = (sine * sine + (cosine - 1) * (cosine + 1)) * 0.5
     sine, cosine = sine - excess * sine, cosine - excess * cosine
     scale, mu_z = sine * rsqrt(z_z), z_loc * over_length
-    along = (cosine - scale * mu_z / (1 + tl.abs(mu_1))).to(ENTRY)
+    along = (cosine - scale * mu_z / (1 + tl.abs(mu_1))) * over_length
     head = (cosine * mu_1 - scale * tl.where(mu_1 < 0, -mu_z, mu_z)).to(ENTRY)
 
-    for start in range(0, DIM, COLUMNS):
+    for start in tl.range(0, DIM, COLUMNS, loop_unroll_factor=UNROLL):
         z = _tangents(key, row, start, DIM, COLUMNS, ENTRY)
-        mu = (read_tile(loc, centre, start, DIM, COLUMNS) * over_length[:, None]).to(ENTRY)
-        point = scale.to(ENTRY)[:, None] * z + along[:, None] * mu
+        shift = along[:, None] * read_tile(loc, centre, start, DIM, COLUMNS)
+        point = scale.to(ENTRY)[:, None] * z + shift.to(ENTRY)
         point = tl.where(start + tl.arange(0, COLUMNS)[None, :] == 0, head[:, None], point)
         write_tile(out, row, exists, start, point, DIM)
     if KEEP_ANGLE:

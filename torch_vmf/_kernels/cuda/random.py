@@ -13,14 +13,28 @@ _NORMAL_STREAM, ANGLE_STREAM = tl.constexpr(0), tl.constexpr(2)
 
 
 @triton.jit
+def philox(seed: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
+    """Philox4x32-10 (Salmon et al., 2011). `tl.philox` spends two multiplications on a product."""
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        first, second = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, c = (second >> 32).to(tl.uint32) ^ b ^ low, (first >> 32).to(tl.uint32) ^ d ^ high
+        b, d = second.to(tl.uint32), first.to(tl.uint32)
+        low = tl.add(low, 0x9E3779B9, sanitize_overflow=False)
+        high = tl.add(high, 0xBB67AE85, sanitize_overflow=False)
+    return a, b, c, d
+
+
+@triton.jit
 def uniforms(
     seed: tl.tensor, row: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tuple:
-    """Four values in (0, 1] from Philox4x32-10, for each row and each 32-bit index."""
+    """Four values in (0, 1] for each row and each 32-bit index."""
     low, high = row.to(tl.uint32)[:, None], (row >> 32).to(tl.uint32)[:, None]
-    a, b, c, d = tl.philox(seed, low, high, index[None, :], STREAM)
+    place = index.to(tl.uint32)[None, :]
+    a, b, c, d = philox(seed, low, high, place, tl.full((), STREAM, tl.uint32))
     if tl.float64 == DTYPE:
-        e, f, g, h = tl.philox(seed, low, high, index[None, :], STREAM + 1)
+        e, f, g, h = philox(seed, low, high, place, tl.full((), STREAM + 1, tl.uint32))
         a, b, c, d = _double(a, e), _double(b, f), _double(c, g), _double(d, h)
     else:
         a, b, c, d = _single(a), _single(b), _single(c), _single(d)
@@ -41,19 +55,20 @@ def _double(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 def normals(
     seed: tl.tensor, row: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """Entries `start` onwards of each row's own sequence of normal values."""
+    """Entries `start` onwards of each row's own sequence of normal values, of variance 0.72."""
     a, b, c, d = uniforms(seed, row, start // 4 + tl.arange(0, COLUMNS // 4), _NORMAL_STREAM, DTYPE)
     return tl.reshape(tl.join(_box_muller(a, b), _box_muller(c, d)), (row.shape[0], COLUMNS))
 
 
 @triton.jit
 def _box_muller(u: tl.tensor, v: tl.tensor) -> tl.tensor:
-    turn = (v - 0.5) * math.tau
+    """Without the factor 2 log 2 under the root, since only directions are wanted."""
+    turn = v * math.tau - math.pi
     if INTERPRETED or u.dtype == tl.float64:
-        log, sine, cosine = tl.log(u), tl.sin(turn), tl.cos(turn)
+        log, sine, cosine = tl.log2(u), tl.sin(turn), tl.cos(turn)
     else:
         # One instruction each, good to about 2^-21. The logarithm may come out just above zero.
-        log = libdevice.fast_logf(u)
+        log = libdevice.fast_log2f(u)
         sine, cosine = libdevice.fast_sinf(turn), libdevice.fast_cosf(turn)
-    radius = tl.sqrt(2 * tl.abs(log))
+    radius = tl.sqrt(tl.abs(log))
     return tl.join(radius * cosine, radius * sine)

@@ -29,6 +29,17 @@ def _device_tile(dim: int, per_thread: int) -> Tile:
     return Tile(min(max(1, per_warp // columns), _WARP), columns, max(1, columns // per_warp))
 
 
+@functools.lru_cache(maxsize=256)
+def in_pieces(tile: Tile, per_thread: int, itemsize: int) -> Tile:
+    """The tile cut into pieces of four entries for each thread, but half a cache line at least.
+
+    Triton spreads a row over as many threads as it can, and each repeats what is done once for that
+    row. Narrow pieces leave a row to few.
+    """
+    columns = min(tile.columns, max(4 * tile.columns // per_thread, 64 // itemsize))
+    return tile if _INTERPRETED_TILE else tile._replace(columns=columns)
+
+
 def lanes(tile: Tile) -> int:
     """How many threads of a warp can share the work that is done once for a row."""
     return min(_WARP, max(1, _WARP * tile.warps // tile.rows))
