@@ -55,7 +55,7 @@ def test_a_sample_keeps_its_quantile_as_the_concentration_moves(dim, kappa):
     (velocity,) = torch.autograd.grad(angle.sum(), k)
     step = 1e-3 * max(kappa, 10)
     above, below = (
-        truth.angle_cdf(dim, kappa + h, (angle + h * velocity).detach().numpy())
+        truth.angle_cdf(dim, kappa + h, (angle + h * velocity).numpy(force=True))
         for h in (step, -step)
     )
     assert abs(above - below).max() < 1e-6

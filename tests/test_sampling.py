@@ -26,7 +26,7 @@ def assert_uniform(lowest, highest):
 
 def assert_angles(x, loc, kappas):
     """Column j of `x` has concentration kappas[j]. Rounding moves an angle by up to eps."""
-    angle, eps = truth.angle_between(x, loc).numpy(), torch.finfo(x.dtype).eps
+    angle, eps = truth.angle_between(x, loc).cpu().numpy(), torch.finfo(x.dtype).eps
     lowest, highest = (
         np.stack(
             [truth.angle_cdf(x.shape[-1], k, angle[:, j] + shift) for j, k in enumerate(kappas)]
@@ -56,7 +56,7 @@ def assert_tangents(x, loc):
         frame.append(truth.normalized(axis))
     coordinates = torch.stack([(tangent * axis).sum(-1) for axis in frame[1:]], -1)
     for coordinate in coordinates.T:
-        quantile = stats.beta.cdf((coordinate.numpy() + 1) / 2, dim / 2 - 1, dim / 2 - 1)
+        quantile = stats.beta.cdf((coordinate.cpu().numpy() + 1) / 2, dim / 2 - 1, dim / 2 - 1)
         assert_uniform(quantile, quantile)
     products = coordinates[:, :, None] * coordinates[:, None] * (dim - 1)
     error = products.mean(0) - torch.eye(coordinates.shape[1])
@@ -108,7 +108,7 @@ def test_a_million_dimensions(dtype, backend):
     loc = torch.full((10**6,), 1e-3, dtype=dtype)
     x = tv.VonMisesFisher(loc, 1e6).sample((3,))
     assert_unit(x)
-    quantile = truth.angle_cdf(10**6, 1e6, truth.angle_between(x, loc).numpy())
+    quantile = truth.angle_cdf(10**6, 1e6, truth.angle_between(x, loc).cpu().numpy())
     assert (abs(quantile - 0.5) < 0.5 - LEVEL).all()
 
 
@@ -126,13 +126,13 @@ def test_uniform_and_natural_laws(dim, dtype, backend):
 def test_the_rejection_step_of_devices_that_cannot_be_read(dim):
     kappa = torch.full((50000,), 30.0, dtype=torch.float64)
     tangent = portable._draw_half_tangent(kappa, dim, portable._CERTAIN_TRIES, None)
-    quantile = truth.angle_cdf(dim, 30.0, 2 * tangent.atan().numpy())
+    quantile = truth.angle_cdf(dim, 30.0, 2 * tangent.atan().cpu().numpy())
     assert_uniform(quantile, quantile)
 
 
 def assert_independent(first, second):
     for power in (1, 2):
-        correlation = np.corrcoef(first.flatten() ** power, second.flatten() ** power)[0, 1]
+        correlation = torch.stack([first.flatten(), second.flatten()]).double().pow(power).corrcoef()[0, 1]
         assert abs(correlation) < SIGMAS / first.numel() ** 0.5
 
 

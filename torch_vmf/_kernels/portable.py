@@ -16,7 +16,8 @@ from .quadrature import quadrature
 
 # Wood's step accepts at least 65% of proposals, so this many all fail with probability 4e-17.
 _CERTAIN_TRIES = 36
-_LEAST_SCRATCH_BYTES = 2**22
+# Scratch that fits a CPU's cache would leave other devices waiting for their next launch.
+_LEAST_CPU_SCRATCH_BYTES, _LEAST_DEVICE_SCRATCH_BYTES = 2**22, 2**27
 
 
 def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
@@ -72,7 +73,8 @@ def draw(
     # Only the CPU can look at which proposals failed without waiting for a device.
     tries = 1 if loc.is_cpu else _CERTAIN_TRIES
     scratch_per_row = 160 * tries + 24 * dim
-    rows = max(1, max(_LEAST_SCRATCH_BYTES, out.numel() // 4) // scratch_per_row)
+    least_scratch = _LEAST_CPU_SCRATCH_BYTES if loc.is_cpu else _LEAST_DEVICE_SCRATCH_BYTES
+    rows = max(1, max(least_scratch, out.numel() // 4) // scratch_per_row)
     loc = loc.expand_as(out)
     for chunk in _chunks(shape, rows):
         centre, values = _distinct_rows(loc[chunk]), in_range(parameter[chunk])
@@ -112,9 +114,9 @@ def angle_drift(
 
     flux = torch.zeros_like(span)
     for node, weight in zip(nodes, weights, strict=True):
-        node_sine, node_versine, stretch = formulas.quarter_angle_node(start + span * node)
-        log_density = k * (versine - node_versine) + (dim - 2) * torch.log(node_sine / sine)
-        flux += weight * (gap - node_versine) * torch.exp(log_density) * stretch
+        sine_growth, rise, stretch = _step_from(start, span * node)
+        log_density = (dim - 2) * torch.log1p(sine_growth) - k * rise
+        flux += weight * (gap - versine - rise) * torch.exp(log_density) * stretch
     return (flux * span / sine).contiguous()
 
 
@@ -167,6 +169,19 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
 def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
     pull = contract(precise(grad).unsqueeze(-1), unit(fixed), moved.shape)
     return across(pull, unit(moved)) / -length(moved)
+
+
+def _step_from(u: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As u = tan(a / 4) takes a step: sin(a)'s relative change, the change of 1 - cos(a), and da/du.
+
+    The changes are formed from the step itself. Differences of `formulas.quarter_angle_node` would
+    carry a rounding error that the dimension multiplies, which float32 cannot afford.
+    """
+    end = u + step
+    before, after = 1 / (1 + u * u), 1 / (1 + end * end)
+    s, s_change = 2 * u * before, 2 * step * (1 - u * end) * before * after  # s = sin(a / 2)
+    s_growth, c_growth = s_change / s, -2 * step * (u + end) * after / ((1 - u) * (1 + u))
+    return s_growth + c_growth * (1 + s_growth), 2 * s_change * (2 * s + s_change), 4 * after
 
 
 def _chunks(shape: torch.Size, rows: int) -> Iterator[tuple[int | slice, ...]]:
