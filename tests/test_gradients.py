@@ -42,6 +42,7 @@ def copies(tensor):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-6)])
 @pytest.mark.parametrize("dim", truth.DIMS)
+@pytest.mark.interpreted(dim=[2, 3, 768, 65536])
 def test_reference_derivatives_of_the_angle(dim, dtype, tolerance):
     row = truth.columns(truth.ANGLE, dim)
     drift = ops.angle_drift(row["kappa"], (row["angle"] / 2).tan(), dim, dtype)
@@ -49,6 +50,7 @@ def test_reference_derivatives_of_the_angle(dim, dtype, tolerance):
 
 
 @pytest.mark.parametrize(("dim", "kappa"), [(2, 1.0), (3, 6.0), (10, 0.1), (200, 300.0), (5, 1e7)])
+@pytest.mark.interpreted(dim=[2, 200])
 def test_a_sample_keeps_its_quantile_as_the_concentration_moves(dim, kappa):
     loc, k = truth.directions(dim), torch.full((300,), kappa, dtype=torch.float64).requires_grad_()
     angle = truth.angle_between(tv.VonMisesFisher(loc, k).rsample(), loc)
@@ -62,6 +64,7 @@ def test_a_sample_keeps_its_quantile_as_the_concentration_moves(dim, kappa):
 
 
 @pytest.mark.parametrize(("dim", "kappa"), [(2, 1.0), (3, 0.01), (3, 8.0), (12, 30.0)])
+@pytest.mark.interpreted(dim=[2], dtype=["float32"])
 def test_averaged_gradients_of_samples(dim, kappa, dtype):
     function, expectation = quadratic(dim)
     for loc in truth.awkward_directions(6, dim)[[0, 3, 5]].to(dtype):
@@ -100,6 +103,7 @@ def test_gradients_survive_a_spread_below_the_rounding_of_samples(kappa, dtype):
 
 @pytest.mark.parametrize("kappa", [0.0, 1e-30, 1e-6, 0.5, 0.99, 1.01, 10.0])
 @pytest.mark.parametrize("dim", [2, 3, 7])
+@pytest.mark.interpreted(dim=[3], kappa=[0.0], dtype=["float32"])
 def test_gradients_of_samples_in_the_natural_parameter(dim, kappa, dtype):
     function, expectation = quadratic(dim)
     natural = copies((kappa * truth.directions(dim)).to(dtype))

@@ -82,6 +82,9 @@ def test_the_exact_cdf_matches_the_reference_table():
 
 
 @pytest.mark.parametrize("dim", truth.DIMS)
+@pytest.mark.interpreted(dim=[2, 3, 64], dtype=["float32"])
+@pytest.mark.interpreted(dim=[33])
+@pytest.mark.interpreted(dim=[65536], dtype=["bfloat16"])
 def test_a_different_direction_and_concentration_in_every_row(dim, dtype, backend):
     kappas = [*truth.KAPPAS, 1e12, 0.4 * dim]
     count = max(8, min(4000, 2**17 // dim))
@@ -113,6 +116,7 @@ def test_a_million_dimensions(dtype, backend):
 
 
 @pytest.mark.parametrize("dim", [2, 3, 20])
+@pytest.mark.interpreted(dim=[3], dtype=["float32"])
 def test_uniform_and_natural_laws(dim, dtype, backend):
     loc, zeros = truth.directions(dim), torch.zeros(dim, dtype=dtype)
     for law in (tv.SphericalUniform(dim, dtype=dtype), tv.VonMisesFisher.from_natural(zeros)):
@@ -132,10 +136,13 @@ def test_the_rejection_step_of_devices_that_cannot_be_read(dim):
 
 def assert_independent(first, second):
     for power in (1, 2):
-        correlation = torch.stack([first.flatten(), second.flatten()]).double().pow(power).corrcoef()[0, 1]
+        correlation = (
+            torch.stack([first.flatten(), second.flatten()]).double().pow(power).corrcoef()[0, 1]
+        )
         assert abs(correlation) < SIGMAS / first.numel() ** 0.5
 
 
+@pytest.mark.interpreted
 def test_rows_and_calls_are_independent(backend):
     law = tv.SphericalUniform(6)
     x = law.sample((100000,))
@@ -162,6 +169,7 @@ def test_the_checks_catch_planted_errors():
 
 
 @pytest.mark.parametrize("shapes", [((3, 1, 5), (4, 1)), ((2, 1), (3, 1, 700)), ((), (7,))])
+@pytest.mark.interpreted(shapes=[((3, 1, 5), (4, 1))])
 def test_each_sample_follows_its_own_broadcast_parameters(shapes, backend):
     loc = truth.directions(*shapes[0], 200)
     kappa = 10.0 ** torch.randint(4, 12, shapes[1]).double()
@@ -180,6 +188,7 @@ def test_half_precision_is_float32_rounded_once(dtype, backend):
 
 
 @pytest.mark.parametrize("dim", [2, 3, 40])
+@pytest.mark.interpreted(dim=[3], dtype=["float32"])
 def test_bad_parameters_spoil_only_their_own_row_without_validation(dim, dtype, backend):
     loc = truth.directions(7, dim, dtype=dtype)
     loc[0, -1], loc[1], loc[2, 0] = math.nan, 0, math.inf

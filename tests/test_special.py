@@ -31,6 +31,7 @@ def test_bessel_ratio_and_two_derivatives(dim, differentiate):
 
 
 @pytest.mark.parametrize("order", [0, 1e-3, 0.5, 1, 7.3, 23.99, 24, 383, 5e4])
+@pytest.mark.interpreted(order=[7.3])
 def test_log_bessel_i_and_two_derivatives(order):
     for value in [1e-200, 1e-6, 0.9, 30, 2e3, 1e12]:
         x = scalar(value).requires_grad_()
@@ -47,6 +48,7 @@ def test_log_bessel_i_and_two_derivatives(order):
             assert second.item() == pytest.approx(float(bend), rel=1e-12, abs=1e-14 * cancelled)
 
 
+@pytest.mark.interpreted(dtype=["float16"])
 def test_edges(dtype):
     x = torch.tensor([0, math.inf, -1, math.nan], dtype=dtype)
     wide = torch.promote_types(dtype, torch.float32)

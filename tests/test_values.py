@@ -31,6 +31,8 @@ def assert_log_prob(actual, at_mode, kappa, angle, dim, slack=0.0):
 
 
 @pytest.mark.parametrize("dim", truth.DIMS)
+@pytest.mark.interpreted(dtype=["float64"])
+@pytest.mark.interpreted(dim=[3, 768])
 def test_reference_table(dim, dtype):
     row, wide = truth.columns(truth.VMF, dim), result_dtype(dtype)
     eps = torch.finfo(wide).eps
@@ -54,6 +56,7 @@ def test_reference_table(dim, dtype):
 
 
 @pytest.mark.parametrize("dim", [2, 3, 19, 49, 1000, 10**6])
+@pytest.mark.interpreted(dim=[2, 10**6])
 def test_ends_of_the_range(dim):
     kappas = [1e-30, 0.7, 33.0, 1e4] + [1e12] * (dim < 10**6)
     law = tv.VonMisesFisher(truth.directions(dim), torch.tensor(kappas, dtype=torch.float64))
@@ -65,6 +68,7 @@ def test_ends_of_the_range(dim):
     assert_relative(kl_divergence(law, tv.SphericalUniform(dim)), exact, 1e-12)
 
 
+@pytest.mark.interpreted
 def test_concentrations_far_beyond_the_range_stay_right():
     kappa = torch.tensor([1e30, 1e300], dtype=torch.float64)
     loc = truth.directions(5)
@@ -75,6 +79,7 @@ def test_concentrations_far_beyond_the_range_stay_right():
 
 @pytest.mark.parametrize("pairwise", [False, True])
 @pytest.mark.parametrize("dim", [2, 3, 16, 768, 4096])
+@pytest.mark.interpreted(dim=[16])
 def test_log_prob_at_every_angle(dim, dtype, pairwise, backend):
     row = truth.columns(truth.VMF, dim)
     loc = truth.directions(len(row["kappa"]), dim, dtype=dtype)
@@ -102,6 +107,7 @@ def test_log_prob_at_every_angle(dim, dtype, pairwise, backend):
         ((3, 1, 2), (3, 4, 2), (1,)),
     ],
 )
+@pytest.mark.interpreted(kappa_shape=[(6, 1, 1, 1, 1), (1,)])
 def test_log_prob_broadcasts_like_the_closed_form(x_shape, loc_shape, kappa_shape):
     x, loc = (truth.directions(*shape, 3).requires_grad_() for shape in (x_shape, loc_shape))
     kappa = (5 * torch.rand(kappa_shape, dtype=torch.float64) + 0.1).requires_grad_()

@@ -172,7 +172,7 @@ def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
 
 
 def _step_from(u: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As u = tan(a / 4) takes a step: sin(a)'s relative change, the change of 1 - cos(a), and da/du.
+    """For a step in u = tan(a / 4): the relative growth of sin(a), the fall of cos(a), and da/du.
 
     The changes are formed from the step itself. Differences of `formulas.quarter_angle_node` would
     carry a rounding error that the dimension multiplies, which float32 cannot afford.

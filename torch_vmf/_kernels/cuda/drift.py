@@ -110,9 +110,7 @@ def _angle_drift(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, exists = own_rows(total, ROWS)
-    k, tangent = (
-        read_parameters(concentration, layout, row),
-        read(half_tangent + row).to(tl.float64),
-    )
+    k = read_parameters(concentration, layout, row)
+    tangent = read(half_tangent + row).to(tl.float64)
     drift = drifts(k, tangent, 1, DIM, NODES, WEIGHTS, DEPTH, ORDER, STEPS, COEFFICIENTS)
     write(out + row, drift, exists)

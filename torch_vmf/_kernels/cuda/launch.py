@@ -53,7 +53,7 @@ class Kernel:
         if launcher := self._launchers.get(key):
             launcher(*args, stream=active.get_current_stream(device))
             return
-        compiled = self._function[grid](*args, num_warps=tile.warps)
+        compiled = self._function[grid](*args, num_warps=tile.warps, enable_fp_fusion=True)
         if len(self._launchers) >= _MOST_REMEMBERED:
             self._launchers.clear()
         self._launchers[key] = compiled[grid]

@@ -24,13 +24,7 @@ def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
     table = concentration.new_empty((_TERMS, *concentration.shape), dtype=dtype)
     total = concentration.numel()
     tile = tile_for(total, 1, 4)
-    _normalizer(
-        tile,
-        (table, concentration),
-        total,
-        scalars(concentration),
-        *expansion(dim, dtype),
-    )
+    _normalizer(tile, (table, concentration), total, scalars(concentration), *expansion(dim, dtype))
     return table
 
 

@@ -10,7 +10,7 @@ from .drift import drift_rule, drifts
 from .elementary import rsqrt
 from .launch import Kernel, jit_formula
 from .memory import locate, read, read_parameters, read_tile, rows, scalars, write, write_tile
-from .tiles import lanes, own_rows, tile_for
+from .tiles import lanes, own_rows, spread_out, tile_for
 from .versine import dots
 
 _sine_and_versine = jit_formula(formulas.sine_and_versine)
@@ -29,7 +29,7 @@ def draw_pullback(
     shape, total, dim = half_tangent.shape, half_tangent.numel(), loc.shape[-1]
     grad_loc, grad_k = sample.new_empty(sample.shape), sample.new_empty(shape)
     (grad, grad_layout), (loc, loc_layout) = rows(grad, shape), rows(loc, shape)
-    tile = tile_for(total, dim, 16)
+    tile = spread_out(tile_for(total, dim, 16), total)
     _draw_pullback(
         tile,
         (grad_loc, grad_k, grad, sample.contiguous(), loc, parameter, half_tangent.contiguous()),
@@ -106,9 +106,8 @@ def _draw_pullback(
             )
         sine, versine = _sine_and_versine(tangent)
         grad_mu, x_mu = grad_loc * over_length, x_loc * over_length
-        write(
-            out_k + row, _parameter_cotangent(drift, sine, versine, grad_x, grad_mu, x_mu), exists
-        )
+        grad_k = _parameter_cotangent(drift, sine, versine, grad_x, grad_mu, x_mu)
+        write(out_k + row, grad_k, exists)
 
 
 @Kernel

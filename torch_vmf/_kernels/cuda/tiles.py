@@ -8,6 +8,7 @@ import triton.language as tl
 from .launch import INTERPRETED, Tile
 
 _WARP, _MOST_WARPS = 32, 8
+_SMALL_BATCH = 2**13
 # The interpreter pays for each operation, whatever its size, so it gets tiles of up to this many
 # elements. No result depends on the tiling, but for the order of sums.
 _INTERPRETED_TILE = 2**18 if INTERPRETED else 0
@@ -29,7 +30,6 @@ def _device_tile(dim: int, per_thread: int) -> Tile:
     return Tile(min(max(1, per_warp // columns), _WARP), columns, max(1, columns // per_warp))
 
 
-@functools.lru_cache(maxsize=256)
 def in_pieces(tile: Tile, per_thread: int, itemsize: int) -> Tile:
     """The tile cut into pieces of four entries for each thread, but half a cache line at least.
 
@@ -37,7 +37,14 @@ def in_pieces(tile: Tile, per_thread: int, itemsize: int) -> Tile:
     row. Narrow pieces leave a row to few.
     """
     columns = min(tile.columns, max(4 * tile.columns // per_thread, 64 // itemsize))
-    return tile if _INTERPRETED_TILE else tile._replace(columns=columns)
+    return tile if _INTERPRETED_TILE else Tile(tile.rows, columns, tile.warps)
+
+
+def spread_out(tile: Tile, total: int) -> Tile:
+    """Fewer rows for a warp where the batch would leave threads idle, so each has more `lanes`."""
+    if _INTERPRETED_TILE or total > _SMALL_BATCH:
+        return tile
+    return Tile(min(tile.rows, 4), tile.columns, tile.warps)
 
 
 def lanes(tile: Tile) -> int:

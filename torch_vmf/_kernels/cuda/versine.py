@@ -19,10 +19,8 @@ _PAIRS = 256
 
 def versine(first: Tensor, second: Tensor) -> Tensor:
     shape, dim = broadcast_shape(first.shape[:-1], second.shape[:-1]), first.shape[-1]
-    out, total = (
-        first.new_empty(shape, dtype=result_dtype(first.dtype, second.dtype)),
-        shape.numel(),
-    )
+    out = first.new_empty(shape, dtype=result_dtype(first.dtype, second.dtype))
+    total = out.numel()
     (x, x_layout), (y, y_layout) = rows(first, shape), rows(second, shape)
     tile = tile_for(total, dim, 16)
     if is_pairwise(first, second):

@@ -1,0 +1,115 @@
+"""Launch the kernels on a GPU that is not there: `python tests/absent_gpu.py 90` for sm_90.
+
+Only Triton's driver is replaced. So its own dispatch specialises the arguments and compiles as far
+as machine code, exactly as for a real device. Each launch is printed as a line of JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from torch_vmf._kernels import cuda
+from torch_vmf._kernels.formulas import Source
+from torch_vmf._precision import FLOAT_DTYPES, result_dtype
+
+
+class Driver:
+    def __init__(self, capability):
+        self.capability, self.utils, self.stream, self.case = capability, self, 1, ""
+
+    def get_current_device(self):
+        return -1  # the index of tensors that are on no GPU
+
+    def get_current_stream(self, device):
+        return self.stream
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 48 * 1024}
+
+    def load_binary(self, name, cubin, shared, device):
+        """Returns the machine code's resources and listing in place of a function's handle."""
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(cubin)
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+            return (
+                name,
+                subprocess.check_output(command, text=True, stderr=subprocess.STDOUT),
+                0,
+                0,
+                1024,
+            )
+
+    def unload_module(self, module):
+        pass
+
+    def launcher_cls(self, source, metadata):
+        def launch(programs, y, z, stream, code, *args):
+            record = {
+                "case": self.case,
+                "kernel": metadata.name,
+                "variant": metadata.hash,
+                "stream": stream,
+                "programs": programs,
+                "types": source.signature,
+                "registers": int(re.search(r"REG:(\d+)", code)[1]),
+                "instructions": re.findall(r"/\*\w+\*/\s+(?:@\S+ )?([A-Z][\w.]*)", code),
+            }
+            print(json.dumps(record))
+
+        return launch
+
+
+def draw(loc, rows, source=Source.CONCENTRATION):
+    parameter = torch.empty((), dtype=result_dtype(loc.dtype)).expand(rows)
+    return cuda.draw(loc, parameter, torch.empty((), dtype=torch.int64), None, source, False)
+
+
+def launch_every_kernel(dtype, dim, source):
+    loc, wide = torch.empty(5, dim, dtype=dtype), result_dtype(dtype)
+    kappa = torch.empty(3, 1, dtype=dtype).expand(3, 5)
+    x, angle = cuda.draw(loc, kappa, torch.empty((), dtype=torch.int64), None, source, True)
+    cuda.draw_pullback(x.to(wide), x.to(wide), loc.to(wide), kappa, angle, source, True)
+    cuda.angle_drift(kappa, angle, dim, wide)
+    cuda.normalizer(kappa, dim, wide)
+    cuda.versine(x[:, :1], loc)
+    cuda.versine_pullback(cuda.versine(x, loc), loc, x)
+
+
+def main(capability):
+    driver = Driver(capability)
+    triton.runtime.driver.set_active(driver)
+    torch.set_default_device("meta")
+
+    # Between them, the two architectures see rows below a warp, odd ones, and some beyond a block.
+    dims = [3, 50, 2, 10001] if capability == 80 else [10000, 2, 33, 8]
+    sources = [*Source, Source.CONCENTRATION]
+    for dtype, dim, source in zip(FLOAT_DTYPES, dims, sources, strict=True):
+        driver.case = str(dtype)
+        launch_every_kernel(dtype, dim, source)
+
+    driver.case = "usual"
+    loc = torch.empty(65, dtype=torch.float32 if capability == 90 else torch.bfloat16)
+    draw(loc[:-1], 2**20)
+    driver.case, driver.stream = "on another stream", 2
+    draw(loc[:-1], 2**20)
+    driver.case = "misaligned"
+    draw(torch.empty(4), 1)
+    draw(torch.empty(5)[1:], 1)
+    driver.case = "huge"
+    draw(torch.empty(4), 2**32 + 1)
+    driver.case = "empty"
+    draw(loc, 0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,51 @@
+"""The kernels compile for sm_80 and sm_90, to code that is fit to be fast. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+TESTS = Path(__file__).parent
+KERNELS = "_draw _draw_pullback _angle_drift _normalizer _paired _from_cosines _versine_pullback"
+
+
+def named(launches, case):
+    return [launch for launch in launches if launch["case"] == case]
+
+
+def count(launch, *prefixes):
+    return sum(instruction.startswith(prefixes) for instruction in launch["instructions"])
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_compiled_launches(capability):
+    """One test, so that parallel workers do not each compile everything."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(TESTS.parent)}
+    command = [sys.executable, TESTS / "absent_gpu.py", str(capability)]
+    output = subprocess.check_output(command, env=environment, text=True)
+    launches = [json.loads(line) for line in output.splitlines()]
+
+    for dtype in ("float64", "float32", "bfloat16", "float16"):
+        kernels = {launch["kernel"] for launch in named(launches, f"torch.{dtype}")}
+        assert kernels == set(KERNELS.split())
+    assert max(launch["registers"] for launch in launches) < 255  # There, they spill.
+
+    # 32 entries a thread, drawn once, stored 16 bytes at a time, and with no float64 arithmetic.
+    (usual,) = named(launches, "usual")
+    assert count(usual, "MUFU.SIN") == 16
+    assert count(usual, "STG.E.128") == count(usual, "STG") > 0
+    assert count(usual, "DFMA", "DADD") == 0
+    assert usual["registers"] <= 128
+
+    (again,) = named(launches, "on another stream")
+    assert (again["variant"], usual["stream"], again["stream"]) == (usual["variant"], 1, 2)
+    aligned, misaligned = named(launches, "misaligned")
+    assert count(aligned, "LDG.E.128") > 0 == count(misaligned, "LDG.E.128")
+    (huge,) = named(launches, "huge")
+    assert (huge["types"]["total"], huge["programs"]) == ("i64", 2**27 + 1)
+    assert not named(launches, "empty")
