@@ -40,7 +40,8 @@ class Driver:
         with tempfile.NamedTemporaryFile() as file:
             file.write(cubin)
             file.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            command += ["-sass"] * (self.case in ("usual", "alignment"))  # which is slow
             return (
                 name,
                 subprocess.check_output(command, text=True, stderr=subprocess.STDOUT),
@@ -91,7 +92,7 @@ def main(capability):
     torch.set_default_device("meta")
 
     # Between them, the two architectures see rows below a warp, odd ones, and some beyond a block.
-    dims = [3, 50, 2, 10001] if capability == 80 else [10000, 2, 33, 8]
+    dims = [3, 2, 1001, 9000] if capability == 80 else [9001, 8, 33, 2]
     sources = [*Source, Source.CONCENTRATION]
     for dtype, dim, source in zip(FLOAT_DTYPES, dims, sources, strict=True):
         driver.case = str(dtype)
@@ -102,11 +103,11 @@ def main(capability):
     draw(loc[:-1], 2**20)
     driver.case, driver.stream = "on another stream", 2
     draw(loc[:-1], 2**20)
-    driver.case = "misaligned"
-    draw(torch.empty(4), 1)
-    draw(torch.empty(5)[1:], 1)
+    driver.case = "alignment"
+    draw(torch.empty(4), 1, Source.HALF_TANGENT)
+    draw(torch.empty(5)[1:], 1, Source.HALF_TANGENT)
     driver.case = "huge"
-    draw(torch.empty(4), 2**32 + 1)
+    draw(torch.empty(4), 2**32 + 1, Source.HALF_TANGENT)
     driver.case = "empty"
     draw(loc, 0)
 

@@ -42,7 +42,7 @@ def copies(tensor):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-6)])
 @pytest.mark.parametrize("dim", truth.DIMS)
-@pytest.mark.interpreted(dim=[2, 3, 768, 65536])
+@pytest.mark.interpreted(dim=[2, 768])
 def test_reference_derivatives_of_the_angle(dim, dtype, tolerance):
     row = truth.columns(truth.ANGLE, dim)
     drift = ops.angle_drift(row["kappa"], (row["angle"] / 2).tan(), dim, dtype)
@@ -50,7 +50,7 @@ def test_reference_derivatives_of_the_angle(dim, dtype, tolerance):
 
 
 @pytest.mark.parametrize(("dim", "kappa"), [(2, 1.0), (3, 6.0), (10, 0.1), (200, 300.0), (5, 1e7)])
-@pytest.mark.interpreted(dim=[2, 200])
+@pytest.mark.interpreted(dim=[200])
 def test_a_sample_keeps_its_quantile_as_the_concentration_moves(dim, kappa):
     loc, k = truth.directions(dim), torch.full((300,), kappa, dtype=torch.float64).requires_grad_()
     angle = truth.angle_between(tv.VonMisesFisher(loc, k).rsample(), loc)

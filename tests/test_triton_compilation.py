@@ -44,7 +44,7 @@ def test_compiled_launches(capability):
 
     (again,) = named(launches, "on another stream")
     assert (again["variant"], usual["stream"], again["stream"]) == (usual["variant"], 1, 2)
-    aligned, misaligned = named(launches, "misaligned")
+    aligned, misaligned = named(launches, "alignment")
     assert count(aligned, "LDG.E.128") > 0 == count(misaligned, "LDG.E.128")
     (huge,) = named(launches, "huge")
     assert (huge["types"]["total"], huge["programs"]) == ("i64", 2**27 + 1)
