@@ -1,6 +1,7 @@
 """Real texts and their sentence embeddings, for the examples that need some."""
 
 import ast
+import random
 import sysconfig
 from pathlib import Path
 
@@ -15,8 +16,8 @@ SOURCES = (
 ).split()
 
 
-def library_texts() -> list[str]:
-    """The opening paragraphs of the docstrings in some modules of Python's standard library."""
+def library_texts(limit: int | None = None) -> list[str]:
+    """The opening paragraphs of docstrings in Python's standard library, in a shuffled order."""
     library, texts = Path(sysconfig.get_path("stdlib")), []
     for source in SOURCES:
         for node in ast.walk(ast.parse((library / f"{source}.py").read_bytes())):
@@ -24,7 +25,9 @@ def library_texts() -> list[str]:
                 words = (ast.get_docstring(node) or "").split("\n\n")[0].split()
                 if 5 <= len(words) <= 40:
                     texts.append(" ".join(words))
-    return list(dict.fromkeys(texts))
+    texts = sorted(set(texts))
+    random.Random(0).shuffle(texts)
+    return texts[:limit]
 
 
 def embed(texts: list[str]) -> Tensor:

@@ -57,16 +57,26 @@ def estimate_parameters(
 ) -> tuple[Tensor, Tensor]:
     """The mean direction and the concentration, in the dtype of `x` or in float32 if wider."""
     x = as_points(x)
-    direction, ratio, gap, _, size = resultant(x, as_weights(weights, x))
+    sample, dtype = resultant(x, as_weights(weights, x)), result_dtype(x.dtype)
     if bias_corrected:
-        # R^2 is the mean cosine of all pairs. Without the pairs of a point with itself, that mean
-        # is unbiased for A^2.
-        complement = gap * (1 + ratio) * size / (size - 1)
-        square = (size * ratio.square() - 1) / (size - 1)
-        ratio = square.masked_fill(square <= 0, 1).sqrt().masked_fill(square <= 0, 0)
-        gap = complement.clamp(max=1) / (1 + ratio)
-    dtype = result_dtype(x.dtype)
-    return direction.to(dtype), solve_concentration(x.shape[-1], ratio, gap).to(dtype)
+        concentration = _corrected_concentration(x.shape[-1], sample)
+    else:
+        concentration = solve_concentration(x.shape[-1], sample.length, sample.gap)
+    return sample.direction.to(dtype), concentration.to(dtype)
+
+
+def _corrected_concentration(dim: int, sample: Resultant) -> Tensor:
+    _, length, gap, _, size = sample
+    # R^2 is the mean cosine of all pairs. Without the pairs of a point with itself, that mean is
+    # unbiased for A^2.
+    square = ((size * length.square() - 1) / (size - 1)).clamp(min=0)
+    complement = (gap * (1 + length) * size / (size - 1)).clamp(max=1)
+    ratio = square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)
+    root = solve_concentration(dim, ratio, complement / (1 + ratio))
+    # For tight points the root is k f / chi2(f), whose mean is k f / (f - 2), or infinite for
+    # f <= 2. That excess fades with A^2.
+    freedom = ((dim - 1) * (size - 1)).clamp(min=3)
+    return root * (1 - 2 * square / freedom)
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
@@ -178,9 +178,9 @@ class VonMisesFisherMixture(SphericalDistribution):
         draws = shape[: len(shape) - len(self._batch_shape)].numel()
         weights = expanded(self._log_weights().detach().exp(), k.shape).reshape(members, count)
         cumulative = weights.cumsum(-1)
-        levels = 1 - torch.rand(
-            (members, draws), generator=generator, dtype=weights.dtype, device=k.device
-        )
+        # Dynamo cannot trace `generator=None` beside symbolic sizes.
+        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        levels = 1 - torch.rand((members, draws), dtype=weights.dtype, device=k.device, **source)
         chosen = torch.searchsorted(cumulative, levels * cumulative[:, -1:]).clamp(max=count - 1).T
         member = torch.arange(members, device=k.device)
         k = k.reshape(members, count)[member, chosen]

@@ -102,10 +102,14 @@ def _best_run(data: Dataset, count: int, options: Options, generator: Generator 
     # Small samples have many local optima, and cost little.
     usual = 50 if len(data.distinct) * data.x.shape[1] * count < 2**16 else 10
     restarts = 1 if count == 1 else options.restarts or usual
-    # The bar appears only once a fit has run for some seconds. Zero `miniters` lets it redraw
-    # within a run.
     bar = tqdm(
-        desc="EM", total=restarts + 1, unit="run", delay=3, miniters=0, disable=not options.progress
+        desc="EM",
+        total=restarts + 1,
+        unit="run",
+        disable=not options.progress,
+        delay=3,
+        miniters=0,  # so that it is redrawn within a run
+        leave=None,  # It is cleared if it sits below the caller's own bar.
     )
 
     def advance(run: Run, tolerance: float) -> Run:

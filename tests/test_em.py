@@ -1,0 +1,192 @@
+"""The mixture's fit."""
+
+import functools
+import math
+
+import pytest
+import torch
+import truth
+from torch.testing import assert_close
+from tqdm import tqdm
+
+import torch_vmf as tv
+from torch_vmf import VonMisesFisherMixture as Mixture
+from torch_vmf.mixture import em, search
+from torch_vmf.mixture.dataset import Dataset
+
+
+def clusters(dim, kappas, sizes):
+    """Points, and the directions of their clusters, which are orthogonal or on a circle even."""
+    turns = torch.arange(len(sizes), dtype=torch.float64) * 2 * math.pi / len(sizes)
+    loc = torch.stack([turns.cos(), turns.sin()], -1)
+    if dim > 2:
+        loc = torch.linalg.qr(truth.directions(dim, len(sizes))).Q.T
+    parts = zip(loc, kappas, sizes, strict=True)
+    return torch.cat([tv.VonMisesFisher(mu, k).sample((n,)) for mu, k, n in parts]), loc
+
+
+def parameters(law):
+    return law.probs, law.loc, law.concentration
+
+
+@pytest.mark.parametrize("points", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("dim", "kappas"),
+    [(2, [10, 30, 1e7]), (3, [1e7, 20, 1e3]), (16, [30, 50, 1e5]), (768, [300, 700, 2000])],
+)
+def test_simulated_parameters_are_recovered(dim, kappas, points):
+    x, loc = clusters(dim, kappas, [1500, 900, 600])
+    law = Mixture.fit(x.to(points), 3, restarts=3)
+    assert law.convergence.converged and law.loc.dtype == points
+    assert law.probs.tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.01)
+    assert law.concentration.tolist() == pytest.approx(kappas, rel=0.3 / dim**0.5)
+    assert truth.angle_between(law.loc, loc).max() < 0.1
+
+
+def test_many_clusters_of_unequal_sizes_are_all_found():
+    x, loc = clusters(128, [150] * 20, [400] * 2 + [100] * 8 + [25] * 10)
+    assert (loc @ Mixture.fit(x, 20).loc.T).amax(-1).min() > 0.9
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_the_fit_is_a_stationary_point_of_the_weighted_likelihood(shared):
+    x, weights = clusters(3, [5, 15], [200, 100])[0], torch.rand(300).double()
+    law = Mixture.fit(x, 2, weights=weights, shared_concentration=shared, restarts=2, tolerance=0)
+    kappa = law.concentration[:1] if shared else law.concentration
+    args = [arg.clone().requires_grad_() for arg in (law.logits, law.loc, kappa)]
+    likelihood = Mixture(*args).log_prob_wrt_uniform(x) @ weights / weights.sum()
+    assert likelihood.item() == pytest.approx(law.convergence.log_likelihoods[-1], rel=1e-12)
+    assert max(g.abs().max() for g in torch.autograd.grad(likelihood, args)) < 1e-6
+    assert_close(law.bic(x), Mixture(*args).bic(x))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    ("dim", "size", "count", "points"),
+    [
+        (2, 6, 8, "float64"),
+        (3, 100, 7, "float64"),
+        (64, 4, 5, "float16"),
+        (384, 1000, 6, "float32"),
+    ],
+)
+def test_no_step_lowers_the_likelihood(dim, size, count, points, shared):
+    """The steps alone, since a fit would discard one that did."""
+    x = clusters(dim, [dim, 2 * dim, 9 * dim], [size] * 3)[0].to(getattr(torch, points))
+    weights, x64 = torch.rand(len(x)).double(), x.double()
+    data = Dataset(x, weights)
+    state = search.Run(data, truth.directions(count, dim), shared).parameters
+    history = []
+    for _ in range(25):
+        history.append(Mixture(*state).log_prob_wrt_uniform(x64) @ weights / weights.sum())
+        expectation = em.expect(data, state)
+        assert expectation.log_likelihood == pytest.approx(history[-1].item(), rel=1e-7)
+        state = em.maximize(expectation, state.concentration)
+    history = torch.stack(history)
+    assert history.diff().min() > -1e-11 * history.abs().max() and history[-1] > history[0]
+
+
+def test_one_component_is_one_law():
+    for size in (2, 50):
+        x, weights = clusters(5, [20], [size])[0], torch.rand(size)
+        law, one = Mixture.fit(x, 1, weights=weights), tv.VonMisesFisher.fit(x, weights)
+        assert_close((law.loc[0], law.concentration[0]), (one.loc, one.concentration))
+
+
+def test_weights_count_as_repeats_and_chunks_change_nothing(monkeypatch):
+    x, counts = clusters(3, [20, 50], [60, 30])[0], torch.randint(4, (90,))
+    repeated = Mixture.fit(x.repeat_interleave(counts, 0), 2, restarts=3)
+    monkeypatch.setattr(em, "chunk_rows", lambda *_: 17)
+    assert_close(parameters(Mixture.fit(x, 2, weights=counts, restarts=3)), parameters(repeated))
+
+
+@pytest.mark.parametrize(("dim", "kappa"), [(3, 20), (16, 50), (384, 400)])
+def test_the_bic_chooses_the_true_number(dim, kappa):
+    x = clusters(dim, [kappa] * 3, [100, 70, 50])[0]
+    bics = [Mixture.fit(x, count, restarts=6).bic(x) for count in range(1, 6)]
+    assert torch.stack(bics).argmin() + 1 == 3
+
+
+@pytest.mark.parametrize(("copies", "noise"), [(1, 0), (5, 0), (5, 1e-7)])
+@pytest.mark.parametrize(("dim", "kappa"), [(3, 20), (384, 400)])
+def test_a_stray_point_makes_no_spike(dim, kappa, copies, noise):
+    x, loc = clusters(dim, [kappa] * 2, [50, 50])
+    strays = -truth.normalized(loc.sum(0)) + noise * truth.directions(copies, dim)
+    law = Mixture.fit(torch.cat([x, strays]).float(), 3, restarts=6)
+    assert law.concentration.max() < 2 * kappa
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("dim", [2, 3, 384])
+def test_a_component_for_every_point_does_not_win_the_bic(dim, shared):
+    x = clusters(dim, [5 * dim], [6])[0]
+    one, six = (Mixture.fit(x, n, shared_concentration=shared, restarts=2) for n in (1, 6))
+    assert one.bic(x) < six.bic(x) < math.inf
+
+
+def test_an_empty_component_makes_no_nan():
+    x, loc = clusters(3, [1e6], [50])
+    run = search.Run(Dataset(x, torch.ones(50).double()), torch.cat([loc, -loc]), shared=False)
+    run.iterate()
+    assert all(part.isfinite().all() for part in run.parameters)
+    assert_close(Mixture(*run.parameters).log_prob(x), tv.VonMisesFisher.fit(x).log_prob(x))
+
+
+def test_a_mean_of_zero_gives_the_uniform_law():
+    assert Mixture.fit(torch.cat([torch.eye(3), -torch.eye(3)]), 1).concentration == 0
+
+
+def test_a_generator_is_the_only_source_of_chance():
+    x, state = truth.directions(40, 16), torch.get_rng_state()
+    fit = lambda seed: Mixture.fit(x, 4, restarts=1, generator=torch.Generator().manual_seed(seed))
+    assert_close(parameters(fit(1)), parameters(fit(1)), rtol=0, atol=0)
+    assert not torch.allclose(fit(1).loc, fit(2).loc)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_autocast_and_fast_products_change_no_result(request):
+    x = clusters(64, [40, 60], [12_000, 8_000])[0].float().requires_grad_()  # Seeding thins these.
+    expected = parameters(Mixture.fit(x.double(), 2, restarts=1))
+    check = lambda: assert_close(
+        parameters(Mixture.fit(x, 2, restarts=1)), expected, check_dtype=False, rtol=1e-5, atol=1e-5
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        check()
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("medium")
+    check()
+
+
+def test_an_unfinished_fit_says_so():
+    with pytest.warns(RuntimeWarning, match="max_iterations"):
+        law = Mixture.fit(truth.directions(200, 3), 3, restarts=1, max_iterations=4)
+    assert law.convergence[:2] == (False, 4) and len(law.convergence.log_likelihoods) == 4
+
+
+def test_only_a_long_fit_shows_its_progress(capsys, monkeypatch):
+    fit = functools.partial(Mixture.fit, clusters(3, [50, 50], [9, 9])[0], 2, restarts=1)
+    fit()
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(search, "tqdm", lambda **options: tqdm(**options | {"delay": 0}))
+    fit(progress=False)
+    assert not capsys.readouterr().err
+    fit()
+    assert "2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"components": 4}, r"more components \(4\) than distinct points with weight \(3\)"),
+        ({"components": 3, "weights": [1, 1, 0] * 2}, r"distinct points with weight \(2\)"),
+        ({"components": 0}, "components"),
+        ({"components": 2.0}, "components"),
+        ({"restarts": 0}, "restarts"),
+        ({"max_iterations": 0}, "max_iterations"),
+        ({"tolerance": math.nan}, "tolerance"),
+        ({"x": torch.eye(3).expand(2, 3, 3)}, "one sample"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        Mixture.fit(**{"x": torch.eye(3).repeat(2, 1), "components": 2} | options)

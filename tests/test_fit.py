@@ -1,0 +1,190 @@
+"""`VonMisesFisher.fit`, and the checks of data that every estimate shares."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import truth
+from torch.autograd import gradcheck, gradgradcheck
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+import torch_vmf as tv
+from torch_vmf.estimation import resultant
+
+fit = tv.VonMisesFisher.fit
+ESTIMATES = {
+    "fit": lambda x, weights=None: fit(x, weights).concentration,
+    "summarize": lambda x, weights=None: tv.summarize(x, weights).cone(),
+    "mixture": lambda x, weights=None: (
+        tv.VonMisesFisherMixture.fit(x, 1, weights=weights).concentration
+    ),
+}
+each_estimate = pytest.mark.parametrize("estimate", ESTIMATES.values(), ids=ESTIMATES)
+
+
+def sample(*shape, dim=3, kappa=5.0):
+    return tv.VonMisesFisher(truth.directions(dim), kappa).sample(shape)
+
+
+def parameters(law):
+    return law.loc, law.concentration
+
+
+@pytest.mark.parametrize("kappa", [1e-6, 0.1, 30, 1e4, 1e12])
+@pytest.mark.parametrize("dim", [2, 3, 67, 768, 4096])
+def test_the_estimate_solves_the_likelihood_equation(dim, kappa, backend):
+    ratio = truth.ratio_derivatives(dim, kappa)[0]
+    x = torch.zeros(2, dim, dtype=torch.float64)
+    x[:, 0], x[0, 1] = float(ratio), math.sqrt(1 - ratio**2)
+    x[1, 1] = -x[0, 1]
+    law = fit(x)
+    assert law.concentration.item() == pytest.approx(kappa, rel=1e-11, abs=0)
+    assert law.loc[0] == 1
+
+
+@pytest.mark.parametrize("points", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dim", [2, 3, 16, 128, 768, 4096])
+def test_simulated_parameters_are_recovered(dim, points):
+    for kappa in [0.1, 1, 10, 1e2, 1e3, 1e5, 1e7]:
+        ratio, slope, _ = map(float, truth.ratio_derivatives(dim, kappa))
+        count = max(math.ceil(100 / ratio**2), 200, 20_000 // dim)
+        if count * dim > 2e7:
+            continue
+        loc = truth.directions(dim, dtype=points)
+        law = fit(tv.VonMisesFisher(loc, kappa).sample((count,)))
+        # Four standard errors, and twice the bias of the length, which is that of its square.
+        across = (dim - 1) * ratio / kappa / count
+        bound = 4 / math.sqrt(count * slope) + across / (ratio * slope)
+        assert abs(law.concentration - kappa) < bound
+        assert truth.angle_between(law.loc, loc) < math.sqrt(across) / ratio * (1 + 4 / dim**0.5)
+
+
+@pytest.mark.parametrize(("dim", "kappa"), [(3, 30.0), (3, 1e6), (16, 50.0), (384, 200.0)])
+def test_the_correction_removes_most_of_the_bias(dim, kappa):
+    x = sample(5, 2000, dim=dim, kappa=kappa)
+    plain, corrected = (fit(x, bias_corrected=b).concentration / kappa - 1 for b in (False, True))
+    assert plain.mean() > 0.25
+    assert corrected.mean().abs() < 0.04
+    assert corrected.square().mean() < 0.6 * plain.square().mean()
+
+
+def test_a_mean_of_zero_gives_the_uniform_law():
+    x = truth.directions(50, 7)
+    for corrected in (False, True):
+        law = fit(torch.cat([x, -x]), bias_corrected=corrected)
+        assert law.concentration == 0 and law.loc.norm() == 1
+    assert (
+        fit(torch.eye(3)[:2] * torch.tensor([[1.0], [-1]]), bias_corrected=True).concentration
+        < 1e-7
+    )
+
+
+def test_weights_count_as_repeats_at_any_scale():
+    x, counts = sample(30), torch.randint(4, (30,))
+    expected = parameters(fit(x.repeat_interleave(counts, 0)))
+    for weights in (counts, counts.tolist(), counts.double() * 1e-300, counts.double() * 1e300):
+        assert_close(parameters(fit(x, weights)), expected)
+
+
+@pytest.mark.parametrize("corrected", [False, True])
+@pytest.mark.parametrize(
+    ("points", "weights"), [((2, 4), (2, 4)), ((2, 4), ()), ((), (2, 4)), ((2, 1), (4,))]
+)
+def test_batches_broadcast_and_chunks_change_nothing(points, weights, corrected, monkeypatch):
+    x, w = sample(20, *points), torch.rand(20, *weights)
+    full_x = x.movedim(0, -2).expand(2, 4, 20, 3).flatten(0, 1)
+    full_w = w.movedim(0, -1).expand(2, 4, 20).flatten(0, 1)
+    each = [fit(*one, bias_corrected=corrected) for one in zip(full_x, full_w, strict=True)]
+    monkeypatch.setattr(resultant, "chunk_rows", lambda *_: 7)
+    law = fit(x, w, bias_corrected=corrected)
+    assert law.batch_shape == (2, 4)
+    assert_close(law.loc.flatten(0, 1), torch.stack([one.loc for one in each]))
+    assert_close(law.concentration.flatten(), torch.stack([one.concentration for one in each]))
+
+
+def test_many_rows_of_any_dtype_lose_no_precision(dtype):
+    x = sample(1000, kappa=300.0).to(dtype)
+    law, exact = fit(x.repeat(500, 1)), fit(truth.normalized(x))
+    wide = torch.promote_types(dtype, torch.float32)
+    assert_close(parameters(law), [part.to(wide) for part in parameters(exact)])
+
+
+def test_derivatives_in_points_and_weights():
+    args = sample(6).requires_grad_(), (1 + torch.rand(6, 2).double()).requires_grad_()
+    for corrected in (False, True):
+        function = lambda *args, b=corrected: parameters(fit(*args, bias_corrected=b))
+        assert gradcheck(function, args, check_forward_ad=True, fast_mode=True)
+        assert gradgradcheck(function, args, fast_mode=True)
+
+
+@each_estimate
+@pytest.mark.filterwarnings("error")
+def test_arrays_in_any_layout_are_accepted_and_left_alone(estimate, tmp_path):
+    x, weights = sample(20), torch.rand(20).double()
+    array, expected, before = x.numpy(), estimate(x, weights), (x.clone(), weights.clone())
+    np.save(tmp_path / "x.npy", array)
+    for form in (
+        array,
+        array.tolist(),
+        array.astype(">f8"),
+        array.astype(np.longdouble),
+        np.asfortranarray(array),
+        array[::-1].copy()[::-1],
+        np.load(tmp_path / "x.npy", mmap_mode="r"),
+    ):
+        assert_close(estimate(form, weights.numpy()), expected)
+    assert_close((x, weights), before, rtol=0, atol=0)
+
+
+POINTS = normalize(torch.tensor([[1.0, 2, 3], [2, 1, 3], [3, 1, 2]]), dim=-1)
+
+
+@each_estimate
+@pytest.mark.parametrize(
+    ("x", "weights", "message"),
+    [
+        (POINTS[:0], None, "no rows"),
+        ([], None, "no rows"),
+        (POINTS[0], None, "one point a row"),
+        (torch.ones(5, 1), None, "at least 2"),
+        (POINTS.index_fill(0, torch.tensor(1), math.nan), None, "row 1 holds NaN"),
+        (POINTS.index_fill(0, torch.tensor(2), math.inf), None, "row 2 holds NaN or infinity"),
+        (POINTS.index_fill(0, torch.tensor(2), 0), None, "unit vectors"),
+        (2 * POINTS, None, r"length of 2 .*normalize\(x"),
+        (POINTS.cfloat(), None, "complex"),
+        ([["a", "b"]], None, "real numbers"),
+        (np.ma.masked_greater(POINTS.numpy(), 0.7), None, "masked"),
+        (POINTS[:1], None, "one point.*no finite"),
+        (POINTS[:1].repeat(1000, 1), None, "identical.*no finite"),
+        (POINTS[:1].repeat(7, 1).bfloat16(), torch.arange(7), "identical.*no finite"),
+        (POINTS, [0, 1, 0], "one point.*no finite"),
+        (POINTS, [1, -1, 1], "negative"),
+        (POINTS, [0, 0, 0], "all zero"),
+        (POINTS, [1, math.nan, 1], "weights must be finite"),
+        (POINTS, [1, 1], "each of the 3 rows"),
+    ],
+)
+def test_bad_data_is_named(estimate, x, weights, message):
+    with pytest.raises(ValueError, match=message):
+        estimate(x, weights)
+
+
+def test_a_bad_member_of_a_batch_is_named():
+    x = sample(5, 3)
+    x[:, 2] = x[0, 2]
+    with pytest.raises(ValueError, match=r"identical.*index \(2,\)"):
+        fit(x)
+    with pytest.raises(ValueError, match="x and weights do not match"):
+        fit(x, torch.ones(5, 2))
+
+
+@each_estimate
+def test_a_column_of_weights_is_a_batch_of_one(estimate):
+    x, weights = sample(5), torch.rand(5, 1)
+    if estimate is ESTIMATES["mixture"]:
+        with pytest.raises(ValueError, match=r"\(n, d\) and \(n,\)"):
+            estimate(x, weights)
+    else:
+        assert_close(estimate(x, weights), estimate(x, weights[:, 0])[None])

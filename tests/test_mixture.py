@@ -1,0 +1,104 @@
+"""The mixture as a distribution."""
+
+import math
+
+import pytest
+import torch
+import truth
+from scipy import stats
+from torch.testing import assert_close
+
+from torch_vmf import VonMisesFisherMixture as Mixture
+
+
+def parameters(*batch, dim=3):
+    scalars = torch.randn(2, *batch, 4, dtype=torch.float64)
+    return scalars[0], truth.directions(*batch, 4, dim), 5 * scalars[1].exp()
+
+
+@pytest.mark.parametrize("dim", [2, 3, 768])
+def test_densities_responsibilities_and_bic(dim, backend):
+    logits, loc, kappa = parameters(dim=dim)
+    law, x = Mixture(logits, loc, kappa), truth.directions(9, dim)
+    partitions = kappa.new_tensor([float(truth.log_partition(dim, k)) for k in kappa.tolist()])
+    joint = logits.log_softmax(0) + kappa * (x @ loc.T) - partitions
+    density = joint.logsumexp(-1)
+    assert_close(law.log_prob_wrt_uniform(x), density)
+    assert_close(law.log_prob(x), density - float(truth.log_area(dim)))
+    assert_close(law.responsibilities(x.numpy()), joint.softmax(-1))
+    assert_close(law.bic(x), (4 * (dim + 1) - 1) * math.log(9) - 2 * density.sum())
+
+
+def test_a_shared_concentration_counts_once():
+    (logits, loc, _), x = parameters(), truth.directions(9, 3)
+    apart = Mixture(logits, loc, torch.full((4,), 2.0)).bic(x)
+    for shared in (2.0, torch.tensor(2.0), torch.tensor([2.0])):
+        assert_close(Mixture(logits, loc, shared).bic(x), apart - 3 * math.log(9))
+
+
+def test_a_batch_is_its_members():
+    batch, x = parameters(2), truth.directions(9, 3)
+    law, members = Mixture(*batch), [Mixture(*one) for one in zip(*batch, strict=True)]
+    assert_close(law.bic(x), torch.stack([one.bic(x) for one in members]))
+    shares = torch.stack([one.responsibilities(x) for one in members], 1)
+    assert_close(law.responsibilities(x[:, None]), shares)
+
+
+def test_samples_follow_the_density(backend):
+    logits = torch.tensor([[0.0, 1, -math.inf, -1], [2, 0, 0, -math.inf]]).double()
+    loc, kappa = torch.eye(4).double(), torch.tensor([200.0, 400, 800, 1600]).double()
+    x = Mixture(logits, loc, kappa).sample((20_000,))
+    cosines, chosen = x.max(-1)
+    for member, probs in enumerate(logits.softmax(-1)):
+        counts = chosen[:, member].bincount(minlength=4)
+        assert not counts[probs == 0].any()
+        assert stats.chisquare(counts[probs > 0], 20_000 * probs[probs > 0]).pvalue > 1e-3
+    for index, k in enumerate(kappa.tolist()):
+        angles = cosines[chosen == index].acos()
+        test = lambda k, angles=angles: stats.kstest(angles, lambda a: truth.angle_cdf(4, k, a))
+        assert test(k).pvalue > 1e-3 > test(1.2 * k).pvalue
+
+
+def test_moments_match_samples():
+    law = Mixture(*parameters())
+    x = law.sample((100_000,))
+    expected = x.mean(0), x.var(0), x.T.cov()
+    assert_close((law.mean, law.variance, law.covariance_matrix), expected, rtol=0, atol=0.008)
+
+
+def test_a_component_without_weight_leaves_gradients_finite():
+    args = parameters()
+    args[0][1] = -math.inf
+    density = Mixture(*(arg.requires_grad_() for arg in args)).log_prob(truth.directions(5, 3))
+    assert all(g.isfinite().all() for g in torch.autograd.grad(density.sum(), args))
+
+
+@pytest.mark.parametrize(
+    ("logits", "loc", "kappa", "message"),
+    [
+        ([0.0] * 3, torch.eye(3), 1.0, "logits must be a torch.Tensor"),
+        (torch.zeros(2), torch.eye(3), 1.0, r"\(..., K\) and \(..., K, d\)"),
+        (torch.zeros(0), torch.eye(3)[:0], 1.0, "K >= 1"),
+        (torch.zeros(1), torch.eye(3)[:1], torch.ones(2), "concentration has 2 components"),
+        (torch.zeros(2, 3), torch.eye(3).expand(4, 3, 3), 1.0, "logits and loc do not match"),
+        (torch.tensor([0, math.nan, 0]), torch.eye(3), 1.0, "logits"),
+        (torch.full((3,), -math.inf), torch.eye(3), 1.0, "logits"),
+        (torch.zeros(3), torch.ones(3, 3), 1.0, "unit vectors"),
+        (torch.zeros(3), torch.eye(3), -1.0, "negative"),
+    ],
+)
+def test_bad_parameters_are_named(logits, loc, kappa, message):
+    with pytest.raises(ValueError, match=message):
+        Mixture(logits, loc, kappa)
+
+
+@pytest.mark.parametrize("method", ["log_prob", "responsibilities", "bic"])
+def test_bad_points_are_named(method):
+    score = getattr(Mixture(*parameters(2)), method)
+    for x, message in [
+        (torch.eye(4), "dimension 4"),
+        (torch.ones(2, 3), "unit vectors"),
+        (truth.directions(5, 3, 3), "do not match"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            score(x)
