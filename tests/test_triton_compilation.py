@@ -26,6 +26,7 @@ def count(launch, *prefixes):
 def test_compiled_launches(capability):
     """One test, so that parallel workers do not each compile everything."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(TESTS.parent)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only takes time
     command = [sys.executable, TESTS / "absent_gpu.py", str(capability)]
     output = subprocess.check_output(command, env=environment, text=True)
     launches = [json.loads(line) for line in output.splitlines()]

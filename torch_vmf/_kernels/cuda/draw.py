@@ -52,8 +52,9 @@ def draw(
     out = loc.new_empty((*shape, dim))
     angles = loc.new_empty(shape if keep_angle else 0, dtype=torch.float64)
     loc, layout = rows(loc, shape)
-    # As many entries as a thread's registers hold.
-    per_thread = 8 if loc.dtype == torch.float64 else 16 if source == Source.NATURAL else 32
+    # As many entries as a thread's registers hold. Unaligned rows need an address for each.
+    per_thread = 16 if source == Source.NATURAL or dim % 4 else 32
+    per_thread = 8 if loc.dtype == torch.float64 else per_thread
     tile = in_pieces(tile_for(total, dim, per_thread), per_thread, loc.element_size())
     tensors, layouts = (out, angles, loc, parameter, seed), (layout, scalars(parameter))
     _draw(tile, tensors, total, *layouts, int(source), keep_angle, lanes(tile), dim)
