@@ -107,7 +107,7 @@ def _gamma(alpha: Tensor, seed: Tensor, generator: Generator | None) -> Tensor:
         return torch._standard_gamma(alpha.contiguous(), generator)
     # Torch's CPU sampler is slower, and would advance `generator` by an amount that `alpha` sets.
     out = alpha.new_empty(alpha.shape, dtype=torch.float64)
-    np.random.default_rng(int(seed)).standard_gamma(alpha.detach().numpy(), out=out.numpy())
+    np.random.default_rng(abs(int(seed))).standard_gamma(alpha.detach().numpy(), out=out.numpy())
     return out.to(alpha.dtype)
 
 

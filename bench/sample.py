@@ -1,0 +1,54 @@
+"""`sample` in each dtype, with parameters for each row, on threads, and for the other laws."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.nn.functional import logsigmoid, normalize
+
+import torch_vmf as tv
+
+from .result import Result
+from .sweep import DIMS, KAPPA
+from .timing import median_seconds
+
+
+def results(quick: bool) -> Iterator[Result]:
+    window, elements = (0.02, 2**18) if quick else (0.5, 2**22)
+    cores = os.cpu_count() or 1
+
+    def compare(work: str, dim: int, functions: dict[str, Callable]) -> Result:
+        seconds = median_seconds(functions, window)
+        costs = {name: 1e9 * value / elements for name, value in seconds.items()}
+        return Result(work, f"d={dim}", costs, "ns/element")
+
+    for dim in (32, 512) if quick else DIMS:
+        rows = elements // dim
+        loc, kappa = normalize(torch.randn(rows, dim), dim=-1), KAPPA * (0.5 + torch.rand(rows))
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            ours = tv.VonMisesFisher(loc[0].to(dtype), KAPPA)
+            normal = partial(torch.randn, rows, dim, dtype=dtype)
+            work = f"sample in {str(dtype).removeprefix('torch.')}"
+            yield compare(
+                work, dim, {"torch-vmf": partial(ours.sample, (rows,)), "torch.randn": normal}
+            )
+
+        shared = partial(tv.VonMisesFisher(loc[0], KAPPA).sample, (rows,))
+        each = tv.VonMisesFisher(loc, kappa).sample
+        yield compare("parameters in every row", dim, {"every row": each, "shared": shared})
+        threaded = {f"{n} thread(s)": partial(_on_threads, n, shared) for n in (2, cores, 1)}
+        yield compare("threads", dim, threaded)
+        if dim >= 128:
+            laws = {
+                "Saw": tv.Saw(loc[0], KAPPA, logsigmoid),
+                "PowerSpherical": tv.PowerSpherical(loc[0], KAPPA),
+            }
+            others = {name: partial(law.sample, (rows,)) for name, law in laws.items()}
+            yield compare("other laws", dim, others | {"VonMisesFisher": shared})
+
+
+def _on_threads(threads: int, function: Callable) -> None:
+    torch.set_num_threads(threads)
+    function()
+    torch.set_num_threads(1)
