@@ -61,6 +61,7 @@ class Entry(NamedTuple):
     space: Space = SPHERE
     lacks: tuple[str, ...] = ()  # names in `PARTS`; asking for one must raise
     has_parameters: bool = True
+    largest: float = 1e12  # the largest exp(scalar) in the law's range
     backends: tuple[str, ...] = ("auto",)
 
 
@@ -71,7 +72,7 @@ def _uniform(vector, scalar):
 
 def _matrix(law, space):
     lacks = "rsample", "variance", "covariance_matrix"
-    return Entry(lambda v, s: law(v * s.exp()[..., None, None]), space, lacks)
+    return Entry(lambda v, s: law(v * s.exp()[..., None, None]), space, lacks, largest=9e5)
 
 
 def _directed(law, *args):

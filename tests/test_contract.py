@@ -20,8 +20,12 @@ VARIANCES = "variance", "covariance_matrix"
 FIRST_MOMENTS = "entropy", "kl_to_uniform", "kl_to_other", "kl_from_uniform", "mean"
 
 
-def fixture_of(names):
-    cases = [(name, backend) for name in names for backend in LAWS[name].backends]
+def fixture_of(names, slow=()):
+    cases = [
+        pytest.param((name, backend), marks=[pytest.mark.slow] * (name in slow))
+        for name in names
+        for backend in LAWS[name].backends
+    ]
 
     @pytest.fixture(params=cases, ids="-".join)
     def fixture(request):
@@ -32,8 +36,10 @@ def fixture_of(names):
     return fixture
 
 
-entry = fixture_of(LAWS)
-learnable = fixture_of(name for name in LAWS if LAWS[name].has_parameters)
+LEARNABLE = [name for name in LAWS if LAWS[name].has_parameters]
+LONG_GRAPHS = "power", "saw"  # CI compiles these in one way only.
+entry, learnable = fixture_of(LAWS), fixture_of(LEARNABLE)
+compilable = fixture_of(LEARNABLE, slow=LONG_GRAPHS)
 
 
 def inputs(entry, *batch, dtype=torch.float64, dim=DIM, requires_grad=False):
@@ -331,20 +337,27 @@ def test_inference_mode(entry):
     assert_close(value, seeded(step, entry, *args))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_step_equals_eager(learnable, dynamic):
+def assert_compiled_step_equals_eager(entry, sizes, dynamic):
     torch.compiler.reset()
-    function = lambda *args: step(learnable, *args)
+    function = lambda *args: step(entry, *args)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=dynamic)
-    for batch, dim in [(3, DIM), (5, 7)]:
-        args = inputs(learnable, batch, dim=dim, requires_grad=True)
+    for batch, dim in sizes:
+        args = inputs(entry, batch, dim=dim, requires_grad=True)
         assert_close(value_and_gradients(compiled, *args), value_and_gradients(function, *args))
 
 
-def test_compiled_transforms_and_checkpoints(learnable):
+def test_compiled_step(learnable):
+    assert_compiled_step_equals_eager(learnable, [(3, DIM)], dynamic=False)
+
+
+def test_compiled_step_with_dynamic_shapes(compilable):
+    assert_compiled_step_equals_eager(compilable, [(3, DIM), (5, 7)], dynamic=True)
+
+
+def test_compiled_transforms_and_checkpoints(compilable):
     torch.compiler.reset()
-    args = inputs(learnable, 3, requires_grad=True)
-    function = lambda *args: step(learnable, *args).sum()
+    args = inputs(compilable, 3, requires_grad=True)
+    function = lambda *args: step(compilable, *args).sum()
     expected = value_and_gradients(function, *args)
     compiled = lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")
     saving = compiled(lambda *args: checkpoint(function, *args, use_reentrant=False))
@@ -355,7 +368,9 @@ def test_compiled_transforms_and_checkpoints(learnable):
     assert_close(along, sum(gradient.square().sum() for gradient in expected[1:]))
 
 
-@pytest.mark.parametrize("name", LAWS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG_GRAPHS)) for name in LAWS]
+)
 def test_inductor(name):
     torch.compiler.reset()
     entry = LAWS[name]

@@ -42,7 +42,7 @@ class Saw(DirectedDistribution):
         self._batch_shape = _validation.joint_shape(
             "loc and log_g's values", self._batch_shape, self._rows().shape
         )
-        if self._validate_args:
+        if self._validate_args and _validation.has_values(loc):
             self._check_log_g()
 
     def _rows(self) -> Tensor:
@@ -74,8 +74,6 @@ class Saw(DirectedDistribution):
     @torch.no_grad()
     def _check_log_g(self) -> None:
         rows = self._rows()
-        if not _validation.has_values(rows):
-            return
         # Even steps, and ever finer ones towards the three points where mass can gather.
         even = torch.linspace(0, 1, 129, dtype=rows.dtype, device=rows.device)
         fine = 2 ** (-40 * even[::4])

@@ -37,6 +37,11 @@ def log_sine_integral(dim: int) -> float:
     return math.log(math.pi / a) / 2 + 1 / (8 * a) - 1 / (192 * a**3) + 1 / (640 * a**5)
 
 
+def log_uniform(y: Tensor, dim: int) -> Tensor:
+    """The log-density of y under the uniform law."""
+    return (dim - 1) * log_sine(y) - log_sine_integral(dim)
+
+
 def along_first(values: Tensor, rank: int) -> Tensor:
     """A vector as the first of `rank + 1` axes."""
     return values.reshape(-1, *[1] * rank)
@@ -48,11 +53,8 @@ class Density(NamedTuple):
     profile: Profile
     dim: int
 
-    def log_uniform(self, y: Tensor) -> Tensor:
-        return (self.dim - 1) * log_sine(y) - log_sine_integral(self.dim)
-
     def log(self, y: Tensor) -> Tensor:
-        return self.profile(y).clamp(min=log_zero(y.dtype)) + self.log_uniform(y)
+        return self.profile(y).clamp(min=log_zero(y.dtype)) + log_uniform(y, self.dim)
 
     def log_integral(self, start: Tensor, end: Tensor, graded: bool) -> Tensor:
         """Log of the mass between two points, in either order."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import density
 from .density import log_sine, log_zero
 from .table import Table
 
@@ -56,7 +57,7 @@ def kl_to_uniform(table: Table) -> Tensor:
 
 def _nodes(table: Table) -> _Nodes:
     y, log_weights = table.nodes()
-    log_uniform = table.density.log_uniform(y) + log_weights
+    log_uniform = density.log_uniform(y, table.density.dim) + log_weights
     profile = table.density.profile(y).clamp(min=log_zero(y.dtype))
     # At a large concentration `log_total` is rounded coarsely, so normalise once more.
     log_ratio = profile - table.log_total

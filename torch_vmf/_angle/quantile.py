@@ -8,7 +8,8 @@ from torch import Generator, Tensor
 
 from .._autodiff import differentiable_once, is_differentiated, is_free_to_read
 from .._geometry import broadcast_shape
-from .table import Table, look_up, search
+from .lookup import look_up, search
+from .table import Table
 
 _FIXED_STEPS, _MOST_STEPS = 12, 80
 # From this many draws a row, cutting each panel into _PIECES costs less than Newton's steps.
@@ -21,7 +22,9 @@ def quantile(table: Table, below: Tensor, above: Tensor) -> Tensor:
     shape = broadcast_shape(below.shape, table.edges.shape[1:])
     upper, mass = (above < below).expand(shape), torch.where(above < below, above, below)
     target = torch.where(mass == 0, 0.25, mass).log()
-    y = _with_gradient(table, _solve(table, target.detach(), upper), target, upper)
+    tails = table.log_tails_at_edges()
+    y = _solve(table, tails.detach(), target.detach(), upper)
+    y = _with_gradient(table, tails, y, target, upper)
     return torch.where(mass == 0, torch.where(upper, math.inf, -math.inf), y)
 
 
@@ -36,14 +39,14 @@ def draw_y(table: Table, shape: torch.Size, generator: Generator | None) -> Tens
         y = _interpolate(table.refined(_PIECES), u).detach()
     if not is_differentiated(table.log_total):
         return y
-    return _with_gradient(table, y, torch.zeros_like(y), u > 0.5)
+    return _with_gradient(table, table.log_tails_at_edges(), y, torch.zeros_like(y), u > 0.5)
 
 
-def _with_gradient(table: Table, y: Tensor, target: Tensor, upper: Tensor) -> Tensor:
+def _with_gradient(table: Table, tails: Tensor, y: Tensor, target: Tensor, upper: Tensor) -> Tensor:
     """Move `y` so that the log of its tail's mass stays at `target`."""
     if not is_differentiated(table.log_total, target):
         return y
-    tail = table.log_tail(table.log_tails_at_edges(), y, search(table.edges, y), upper)
+    tail = table.log_tail(tails, y, search(table.edges, y), upper)
     # A point can round to just outside the support, where it has no density.
     reach = (tail - table.log_density(y)).detach().exp().nan_to_num(math.nan, 0)
     miss = (tail - tail.detach()) - (target - target.detach())
@@ -51,9 +54,8 @@ def _with_gradient(table: Table, y: Tensor, target: Tensor, upper: Tensor) -> Te
 
 
 @torch.no_grad()
-def _solve(table: Table, target: Tensor, upper: Tensor) -> Tensor:
+def _solve(table: Table, tails: Tensor, target: Tensor, upper: Tensor) -> Tensor:
     """Newton's method on the log of the tail's mass, kept inside a shrinking bracket."""
-    tails = table.log_tails_at_edges().detach()
     below, above = tails.chunk(2)
     target = target.expand(upper.shape)
     panel = torch.where(upper, search(-above, -target), search(below, target))

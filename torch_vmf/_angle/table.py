@@ -8,6 +8,7 @@ from torch import Tensor
 from .._autodiff import limit_derivatives
 from .._geometry import broadcast_shape
 from .density import Density, Profile, along_first, log_zero, plain_nodes, y_limit
+from .lookup import look_up, search
 from .partition import Partition, partition
 
 _ROUGH = (
@@ -52,7 +53,8 @@ class Table:
     def log_tails_at_edges(self) -> Tensor:
         """The mass below each edge and then the mass above each, along the first axis."""
         masses = self.log_masses - self.log_total
-        return torch.cat([_log_sums_before(masses), _log_sums_before(masses.flip(0)).flip(0)])
+        below, above = _log_sums_before(torch.stack([masses, masses.flip(0)], 1)).unbind(1)
+        return torch.cat([below, above.flip(0)])
 
     def log_tail(self, tails: Tensor, y: Tensor, panel: Tensor, upper: Tensor) -> Tensor:
         """Log of the mass above a point in a known panel where `upper`, else of that below it."""
@@ -74,24 +76,6 @@ class Table:
         light = torch.where(y.isinf() | (light < log_zero(y.dtype) / 2), -math.inf, light)
         heavy = torch.log1p(-light.exp())
         return torch.where(upper, heavy, light), torch.where(upper, light, heavy)
-
-
-def look_up(table: Tensor, index: Tensor) -> Tensor:
-    """Entries along the first axis of each row's table. Its rows broadcast against `index`."""
-    rows = table.shape[1:]
-    if rows.numel() != 1:
-        index = index * rows.numel() + torch.arange(rows.numel(), device=index.device).view(rows)
-    return table.reshape(-1).index_select(0, index.reshape(-1)).view(index.shape)
-
-
-def search(table: Tensor, values: Tensor) -> Tensor:
-    """For each value, the last of its row's ascending entries below it, short of the very last."""
-    index, count = torch.zeros_like(values, dtype=torch.int64), len(table) - 1
-    while count > 1:
-        half = count // 2
-        index = torch.add(index, look_up(table[half:], index) < values, alpha=half)
-        count -= half
-    return index
 
 
 def _log_sums_before(logs: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ NaN in its own row. In plain eager mode an op skips torch's dispatcher, which co
 small kernel.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,8 +18,8 @@ from .._geometry import broadcast_shape
 from .._precision import precise_dtype, result_dtype
 from .backends import backend_for
 from .formulas import Term
+from .library import define, mapped_first, rewinding
 
-_library = torch.library.Library("torch_vmf", "DEF")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -111,27 +111,8 @@ def _gamma(alpha: Tensor, seed: Tensor, generator: Generator | None) -> Tensor:
     return out.to(alpha.dtype)
 
 
-def _register(
-    schema: str,
-    fake: Callable,
-    vmap: Callable,
-    tags: tuple[torch.Tag, ...] = (),
-    kernel: Callable | None = None,
-) -> None:
-    name = _library.define(schema, tags=tags)
-
-    def on_backend(*args: Any) -> Any:
-        return getattr(backend_for(args[0]), name)(*args)
-
-    _library.impl(name, kernel or on_backend, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"torch_vmf::{name}", fake, lib=_library)
-    torch.library.register_vmap(f"torch_vmf::{name}", vmap, lib=_library)
-
-
-def _mapped_first(tensor: Tensor, axis: int | None, size: int, rank: int = 0) -> Tensor:
-    """A view with vmap's axis in front, followed by at least `rank` others."""
-    tensor = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
-    return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+def _on_backend(name: str) -> Callable:
+    return lambda *args: getattr(backend_for(args[0]), name)(*args)
 
 
 def _new_precise(like: Tensor, shape: Any) -> Tensor:
@@ -154,41 +135,31 @@ def _vmap_draw(
     source: int,
     keep_angle: bool,
 ) -> Any:
-    k = _mapped_first(k, axes[1], info.batch_size)
-    loc = _mapped_first(loc, axes[0], info.batch_size, k.dim())
+    k = mapped_first(k, axes[1], info.batch_size)
+    loc = mapped_first(loc, axes[0], info.batch_size, k.dim())
     out_axes = (0, 0 if keep_angle else None)
     if axes[2] is not None:  # randomness="different"
         return draw(loc, k, seed.sum(axes[2]), generator, source, keep_angle), out_axes
 
     members = [
         draw(loc[member], k[member], seed, stream, source, keep_angle)
-        for member, stream in _rewinding(info.batch_size, generator, loc.device)
+        for member, stream in rewinding(info.batch_size, generator, loc.device)
     ]
     samples, angles = zip(*members, strict=True)
     return (torch.stack(samples), torch.stack(angles) if keep_angle else angles[0]), out_axes
 
 
 def _vmap_gamma(info: Any, axes: Any, alpha: Tensor, seed: Tensor, generator: Any) -> Any:
-    alpha = _mapped_first(alpha, axes[0], info.batch_size)
+    alpha = mapped_first(alpha, axes[0], info.batch_size)
     if axes[1] is not None:  # randomness="different"
         return gamma(alpha, seed.sum(axes[1]), generator), 0
-    streams = _rewinding(info.batch_size, generator, alpha.device)
+    streams = rewinding(info.batch_size, generator, alpha.device)
     return torch.stack([gamma(alpha[member], seed, stream) for member, stream in streams]), 0
 
 
-def _rewinding(members: int, generator: Any, device: torch.device) -> Iterator[tuple[int, Any]]:
-    """For randomness="same": each member with a generator that is in the same state."""
-    for member in range(members - 1):
-        with torch.random.fork_rng(
-            [] if device.type == "cpu" else [device], device_type=device.type
-        ):
-            yield member, generator and generator.clone_state()
-    yield members - 1, generator
-
-
 def _vmap_angle_drift(info: Any, axes: Any, k: Tensor, half_tangent: Tensor, *rest: Any) -> Any:
-    k = _mapped_first(k, axes[0], info.batch_size)
-    return angle_drift(k, _mapped_first(half_tangent, axes[1], info.batch_size), *rest), 0
+    k = mapped_first(k, axes[0], info.batch_size)
+    return angle_drift(k, mapped_first(half_tangent, axes[1], info.batch_size), *rest), 0
 
 
 def _fake_versine(first: Tensor, second: Tensor) -> Tensor:
@@ -198,32 +169,41 @@ def _fake_versine(first: Tensor, second: Tensor) -> Tensor:
 
 def _vmap_versine(info: Any, axes: Any, first: Tensor, second: Tensor) -> Any:
     rank = max(first.dim() - (axes[0] is not None), second.dim() - (axes[1] is not None))
-    first, second = _mapped_first(first, axes[0], 1, rank), _mapped_first(second, axes[1], 1, rank)
+    first, second = mapped_first(first, axes[0], 1, rank), mapped_first(second, axes[1], 1, rank)
     return versine(first, second), 0
 
 
-_register(
+define(
     "normalizer(Tensor concentration, float dim, ScalarType dtype) -> Tensor",
+    _on_backend("normalizer"),
     fake=lambda k, dim, dtype: k.new_empty((len(Term), *k.shape), dtype=dtype),
     vmap=lambda info, axes, *args: (normalizer(*args), axes[0] + 1),
 )
-_register(
+define(
     "draw(Tensor loc, Tensor parameter, Tensor seed, Generator? generator, int source,"
     " bool keep_angle) -> (Tensor, Tensor)",
+    _on_backend("draw"),
     fake=_fake_draw,
     vmap=_vmap_draw,
-    tags=(torch.Tag.nondeterministic_seeded,),
+    random=True,
 )
-_register(
+define(
     "gamma(Tensor alpha, Tensor seed, Generator? generator) -> Tensor",
+    _gamma,
     fake=lambda alpha, seed, generator: alpha.new_empty(alpha.shape),
     vmap=_vmap_gamma,
-    tags=(torch.Tag.nondeterministic_seeded,),
-    kernel=_gamma,
+    random=True,
 )
-_register(
+define(
     "angle_drift(Tensor concentration, Tensor half_tangent, int dim, ScalarType dtype) -> Tensor",
+    _on_backend("angle_drift"),
     fake=lambda k, half_tangent, dim, dtype: _new_precise(k, k.shape),
     vmap=_vmap_angle_drift,
 )
-_register("versine(Tensor first, Tensor second) -> Tensor", _fake_versine, _vmap_versine)
+define(
+    "versine(Tensor first, Tensor second) -> Tensor",
+    _on_backend("versine"),
+    fake=_fake_versine,
+    vmap=_vmap_versine,
+)
+_mapped_first = mapped_first  # TEMPORARY

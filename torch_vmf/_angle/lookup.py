@@ -1,0 +1,46 @@
+"""Reading tables whose entries run along the first axis, with one table for each row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kernels.library import define, mapped_first
+
+
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """Entries along the first axis of each row's table. Its rows broadcast against `index`."""
+    rows = table.shape[1:]
+    if rows.numel() != 1:
+        index = index * rows.numel() + torch.arange(rows.numel(), device=index.device).view(rows)
+    return table.reshape(-1).index_select(0, index.reshape(-1)).view(index.shape)
+
+
+def _search(table: Tensor, values: Tensor) -> Tensor:
+    """For each value, the last of its row's ascending entries below it, short of the very last."""
+    sizes = [1] * (values.dim() + 1 - table.dim()) + list(table.shape[1:])
+    own = [axis for axis, size in enumerate(sizes) if size != 1]
+    order = own + [axis for axis in range(len(sizes)) if axis not in own]
+    values, rows = values.permute(order), table.shape[1:].numel()
+    found = torch.searchsorted(
+        table[1:-1].reshape(len(table) - 2, rows).T.contiguous(),
+        values.reshape(rows, values.shape[len(own) :].numel()).contiguous(),
+    )
+    return found.view(values.shape).permute([order.index(axis) for axis in range(len(order))])
+
+
+def _vmap_search(info: Any, axes: Any, table: Tensor, values: Tensor) -> tuple[Tensor, int]:
+    values = mapped_first(values, axes[1], info.batch_size)
+    if axes[0] is not None:
+        table = table.movedim(axes[0], 1)
+        table = table[(slice(None), slice(None), *[None] * (values.dim() + 1 - table.dim()))]
+    return search(table, values), 0
+
+
+search: Callable[[Tensor, Tensor], Tensor] = define(
+    "search(Tensor table, Tensor values) -> Tensor",
+    lambda table, values: _search(table, values).contiguous(),
+    lambda table, values: values.new_empty(values.shape, dtype=torch.int64),
+    _vmap_search,
+)
