@@ -46,8 +46,7 @@ def by_svi(data: Tensor, steps: int) -> Draws:
     svi = SVI(model, guide, optimizer, elbo)
     for _ in trange(steps, desc="SVI"):
         svi.step(data)
-    draws = Predictive(model, guide=guide, num_samples=20_000, parallel=True)(data)
-    return {name: draws[name].detach().squeeze(1) for name in ("direction", "concentration")}
+    return Predictive(guide, num_samples=20_000, parallel=True)(data)
 
 
 def exactly(data: Tensor) -> Draws:

@@ -1,10 +1,22 @@
 """A model whose posterior and evidence are known: a vMF prior, and a known concentration."""
 
+import itertools
+import os
+
 import pyro
 import torch
 import truth
 
 import torch_vmf.pyro as tvp
+
+POSTERIORS = ["tight-32", "weak-32", "tight-3", "weak-3"]
+
+
+def cases(*axes):
+    """Each value of each axis at least once; every combination if TORCH_VMF_ALL_CASES is set."""
+    if os.environ.get("TORCH_VMF_ALL_CASES"):
+        return list(itertools.product(*axes))
+    return [tuple(axis[i % len(axis)] for axis in axes) for i in range(max(map(len, axes)))]
 
 
 class Conjugate:
@@ -27,6 +39,11 @@ class Conjugate:
             - truth.log_partition(dim, self.prior_k)
             - points * (truth.log_partition(dim, self.k) + truth.log_area(dim))
         )
+
+    @classmethod
+    def named(cls, name, copies):
+        strength, dim = name.split("-")
+        return cls(int(dim), strength == "weak", copies)
 
     def __call__(self, subsample_size=None):
         with pyro.plate("copies", self.copies, dim=-1):

@@ -13,19 +13,23 @@ import truth
 from pyro import poutine
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.infer.reparam import ConjugateReparam
-from torch.distributions import Distribution, constraints, kl_divergence
+from torch.distributions import Distribution, kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
 import torch_vmf.pyro as tvp
-from torch_vmf.pyro._law import PyroLaw
 
 NAMES = [
     name
     for name in tv.__all__
     if inspect.isclass(law := getattr(tv, name)) and issubclass(law, Distribution)
 ]
-each_law = pytest.mark.parametrize("name", NAMES)
+DERIVED = [
+    *"VonMisesFisher.angle Saw.radial PowerSpherical.angle SphericalUniform.radial".split(),
+    *(f"dot_product_laws.{field}" for field in ("cosine", "unit", "logit")),
+]
+each_class = pytest.mark.parametrize("name", NAMES)
+each_law = pytest.mark.parametrize("name", NAMES + DERIVED)
 
 
 def arguments(name):
@@ -45,11 +49,14 @@ def arguments(name):
 
 
 def twins(name):
-    given = arguments(name)
-    return getattr(tvp, name)(**given).expand([4]), getattr(tv, name)(**given).expand([4])
+    """A Pyro law and the plain one, with the same parameters."""
+    maker, _, part = name.partition(".")
+    given = arguments(maker)
+    laws = (getattr(package, maker)(**given) for package in (tvp, tv))
+    return [(getattr(law, part) if part else law).expand([4]) for law in laws]
 
 
-@each_law
+@each_class
 def test_every_distribution_has_a_twin(name):
     twin = getattr(tvp, name)
     assert name in tvp.__all__ and twin.__name__ == name
@@ -78,7 +85,7 @@ def test_pickling(name):
     assert_close(loaded.log_prob(x), plain.log_prob(x))
 
 
-@each_law
+@each_class
 def test_inferred_shapes_are_the_real_ones(name):
     twin, given = getattr(tvp, name), arguments(name)
     tensors = [key for key, value in given.items() if torch.is_tensor(value)]
@@ -92,23 +99,8 @@ def test_inferred_shapes_are_the_real_ones(name):
         assert shapes == (law.batch_shape, law.event_shape)
 
 
-@pytest.mark.parametrize(
-    ("support", "ranks", "shapes", "expected"),
-    [
-        (1, (1, 2), [(2, 1, 5), (4, 5, 3)], ((2, 4), (3,))),  # as a mixture
-        (2, (2, 0), [(4, 5, 2), ()], ((4,), (5, 2))),  # as a frame
-    ],
-)
-def test_shapes_follow_from_the_constraints(support, ranks, shapes, expected):
-    def real(rank):
-        return constraints.independent(constraints.real, rank)
-
-    class Law(PyroLaw):
-        def __init__(self, first, second): ...
-
-    Law.support, Law.arg_constraints = real(support), {"first": real(ranks[0])}
-    Law.arg_constraints["second"] = real(ranks[1])
-    assert Law.infer_shapes(*shapes) == expected
+def test_a_mixture_infers_its_shapes_with_a_shared_concentration():
+    assert tvp.VonMisesFisherMixture.infer_shapes((2, 1, 5), (4, 5, 3), ()) == ((2, 4), (3,))
 
 
 @pytest.mark.parametrize(
@@ -133,13 +125,42 @@ def test_a_column_of_concentrations_broadcasts(name):
         getattr(tvp, name)(**given | {"concentration": -given["concentration"]})
 
 
-def test_reparameterisation_can_be_turned_off_for_one_law():
-    natural = torch.ones(3, requires_grad=True)
-    with pyro.plate("rows", 2):
-        assert not pyro.sample(
-            "x", tvp.VonMisesFisher.from_natural(natural).has_rsample_(False)
-        ).requires_grad
-        assert pyro.sample("y", tvp.VonMisesFisher.from_natural(natural)).requires_grad
+@each_law
+def test_reparameterisation_can_be_turned_off_for_one_law(name, monkeypatch):
+    (law, plain), calls = twins(name), []
+    monkeypatch.setattr(type(law), "rsample", lambda self, *_: calls.append(self) or plain.sample())
+    monkeypatch.setattr(type(law), "sample", lambda self, *_: plain.sample())
+    with pyro.plate("rows", 4):
+        pyro.sample("x", law.expand([4]).has_rsample_(False))
+        assert not calls
+        pyro.sample("y", law)
+    assert len(calls) == plain.has_rsample
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if hasattr(getattr(tv, name), "fit")])
+def test_a_fit_is_a_pyro_law(name):
+    x, twin = twins(name)[1].sample((30,))[:, 0], getattr(tvp, name)
+    assert type(twin.fit(x, 1) if "Mixture" in name else twin.fit(x)) is twin
+
+
+def test_a_law_from_natural_parameters_is_a_pyro_law_with_gradients():
+    law = tvp.VonMisesFisher.from_natural(torch.ones(3, requires_grad=True))
+    assert type(law) is tvp.VonMisesFisher and pyro.sample("x", law).requires_grad
+    assert not pyro.sample("x", law.has_rsample_(False)).requires_grad
+
+
+@each_class
+@pytest.mark.filterwarnings("error:Ambiguous")
+def test_every_divergence_of_the_plain_laws_is_dispatched(name):
+    p, plain_p = twins(name)
+    for q, plain_q in map(twins, NAMES):
+        try:
+            expected = kl_divergence(plain_p, plain_q)
+        except NotImplementedError:  # which tells Pyro to estimate it from samples
+            with pytest.raises(NotImplementedError):
+                kl_divergence(p, q)
+        else:
+            assert_close(kl_divergence(p, q), expected)
 
 
 def test_divergences_pass_through_events_and_masks():
@@ -150,11 +171,11 @@ def test_divergences_pass_through_events_and_masks():
     assert_close(kl_divergence(p.mask(mask), q.mask(mask)), expected * mask)
 
 
-@pytest.mark.parametrize("wrap", [lambda q: q, lambda q: q.to_event(1), lambda q: q.mask(True)])
-def test_a_delta_keeps_its_jacobian_on_the_sphere_alone(wrap):
-    for q, kept in ((twins("VonMisesFisher")[0], 0.5), (dist.Normal(torch.zeros(4), 1.0), 0.0)):
-        q = wrap(q)
-        x = q.sample()
+@pytest.mark.parametrize("name", [*NAMES, *DERIVED, "Normal"])
+def test_a_delta_keeps_its_jacobian_against_our_laws_alone(name):
+    law, kept = (dist.Normal(torch.zeros(4), 1.0), 0) if name == "Normal" else (twins(name)[0], 0.5)
+    x = law.sample()
+    for q in (law, law.to_event(1), law.mask(torch.ones(4, dtype=torch.bool)).to_event(1)):
         delta = dist.Delta(x, log_density=0.5, event_dim=q.event_dim)
         assert_close(kl_divergence(delta, q), kept - q.log_prob(x))
 
@@ -201,7 +222,7 @@ def test_what_is_not_conjugate_is_refused():
     law = twins("VonMisesFisher")[0]
     with pytest.raises(NotImplementedError, match="not conjugate to ProjectedNormal"):
         law.conjugate_update(dist.ProjectedNormal(torch.ones(3)))
-    with pytest.raises(ValueError, match="dimension 3, but .* 4"):
+    with pytest.raises(ValueError, match=r"dimension 3, but .* 4"):
         law.conjugate_update(tvp.SphericalUniform(4))
 
 

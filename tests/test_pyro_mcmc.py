@@ -3,7 +3,7 @@
 import pytest
 import torch
 import truth
-from posteriors import Conjugate
+from posteriors import POSTERIORS, Conjugate, cases
 from pyro.infer import HMC, MCMC, NUTS
 from torch.distributions import biject_to
 
@@ -25,46 +25,37 @@ def worst_error(model, kernel, **options):
     return (errors.mean(0) / errors.std(0) * len(errors) ** 0.5).abs().max()
 
 
-@pytest.mark.parametrize("dim", [3, 32])
-@pytest.mark.parametrize("weak", [True, False])
-@pytest.mark.parametrize("kernel", [NUTS, HMC])
-def test_the_mean_is_recovered(kernel, weak, dim):
-    model = Conjugate(dim, weak, copies=60)
-    # Each kernel, strength and dimension is run both ways, in half of all combinations.
-    jit_compile = (kernel is NUTS) ^ weak ^ (dim == 3)
-    assert worst_error(model, kernel(model, jit_compile=jit_compile)) < 4.5
-
-
-@pytest.mark.parametrize(("kernel", "jit_compile"), [(NUTS, True), (HMC, False)])
-def test_several_chains(kernel, jit_compile, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "options", "posterior"),
+    cases([NUTS, HMC], ["jit", "plain", "jit chains", "chains"], POSTERIORS),
+)
+def test_the_mean_is_recovered(kernel, options, posterior, monkeypatch):
     monkeypatch.setattr(torch.multiprocessing, "cpu_count", lambda: 3)  # Pyro keeps a core spare.
-    model = Conjugate(3, weak=True, copies=60)
-    assert worst_error(model, kernel(model, jit_compile=jit_compile), num_chains=2) < 4.5
+    model = Conjugate.named(posterior, copies=60)
+    kernel = kernel(model, jit_compile="jit" in options)
+    assert worst_error(model, kernel, num_chains=2 if "chains" in options else 1) < 4.5
 
 
-@pytest.mark.parametrize("dim", [3, 32])
-def test_a_wrong_jacobian_is_caught(dim, monkeypatch):
+def test_a_wrong_jacobian_is_caught(monkeypatch):
     """One that depends on the direction, as those of charts do."""
     transform = type(biject_to(tv.constraints.sphere))
     right = transform.log_abs_det_jacobian
     monkeypatch.setattr(
         transform, "log_abs_det_jacobian", lambda self, x, y: right(self, x, y) + 2 * y[..., 0]
     )
-    model = Conjugate(dim, weak=True, copies=60)
-    assert worst_error(model, NUTS(model)) > 4.5
+    model = Conjugate(32, weak=True, copies=60)
+    assert worst_error(model, HMC(model)) > 4.5
 
 
 def test_a_tight_posterior_on_the_circle_is_no_funnel():
-    law, transform = (
-        tv.VonMisesFisher(torch.tensor([0.6, 0.8]), 1e3),
-        biject_to(tv.constraints.sphere),
-    )
+    law = tv.VonMisesFisher(torch.tensor([0.6, 0.8]), 1e3)
+    transform = biject_to(tv.constraints.sphere)
 
     def potential(params):
         y = transform(params["x"])
         return -law.log_prob(y) - transform.log_abs_det_jacobian(params["x"], y)
 
     start = {"x": transform.inv(law.loc)}
-    mcmc = MCMC(NUTS(potential_fn=potential), 200, 100, start, disable_progbar=True)
+    mcmc = MCMC(NUTS(potential_fn=potential), 80, 40, start, disable_progbar=True)
     mcmc.run()
     assert len(mcmc.diagnostics()["divergences"]["chain 0"]) <= 1

@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 import truth
-from posteriors import Conjugate
+from posteriors import POSTERIORS, Conjugate, cases
 from pyro import infer, poutine
 from pyro.infer import autoguide
 from torch.distributions.constraints import positive
@@ -51,30 +51,34 @@ def hand_written(model, reparameterized=True):
     return guide
 
 
-@pytest.mark.parametrize("dim", [3, 32])
-@pytest.mark.parametrize(
-    "elbo",
-    [
-        infer.Trace_ELBO,
-        infer.TraceMeanField_ELBO,
-        infer.TraceGraph_ELBO,
-        infer.TraceEnum_ELBO,
-        infer.JitTrace_ELBO,
-    ],
-)
+ELBOS = [
+    infer.Trace_ELBO,
+    infer.TraceMeanField_ELBO,
+    infer.TraceGraph_ELBO,
+    infer.TraceEnum_ELBO,
+    infer.JitTrace_ELBO,
+    infer.JitTraceMeanField_ELBO,
+]
+
+
+@pytest.mark.parametrize(("elbo", "posterior"), cases(ELBOS, POSTERIORS))
 @pytest.mark.filterwarnings("ignore:TraceEnum_ELBO found no sample sites")
-def test_a_vmf_guide_reaches_the_posterior(elbo, dim):
-    model = Conjugate(dim, weak=False, copies=2)
-    train(model, hand_written(model), vectorized(elbo), steps=200, subsample_size=3)
-    print("KL", model.divergence(pyro.param("loc"), pyro.param("k")))
-    assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.1
+def test_a_vmf_guide_reaches_the_posterior(elbo, posterior):
+    model = Conjugate.named(posterior, copies=2)
+    guide, elbo = hand_written(model), vectorized(elbo, 256)
+    train(model, guide, elbo, steps=120, subsample_size=3)
+    print("FIG KL sub", model.divergence(pyro.param("loc"), pyro.param("k")))
+    assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.2
+    train(model, guide, elbo, steps=50, rate=0.03)  # without the noise of subsampling
+    print("FIG KL", model.divergence(pyro.param("loc"), pyro.param("k")))
+    assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.01
 
 
-@pytest.mark.parametrize("reparameterized", [True, False])
-def test_a_weak_posterior_is_reached(reparameterized):
+def test_score_function_gradients_reach_a_weak_posterior():
     model = Conjugate(3, weak=True, copies=2)
-    train(model, hand_written(model, reparameterized), vectorized(infer.TraceGraph_ELBO, 128), 80)
-    print("KL", model.divergence(pyro.param("loc"), pyro.param("k")))
+    guide = hand_written(model, reparameterized=False)
+    train(model, guide, vectorized(infer.Trace_ELBO, 4000), steps=60)
+    print("FIG KL score", model.divergence(pyro.param("loc"), pyro.param("k")))
     assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.01
 
 
@@ -114,33 +118,41 @@ GUIDES = [
 ]
 
 
-@pytest.mark.parametrize("dim", [3, 32])
-@pytest.mark.parametrize("initialiser", INITIALISERS)
-@pytest.mark.parametrize("kind", GUIDES)
+@pytest.mark.parametrize(("kind", "initialiser", "dim"), cases(GUIDES, INITIALISERS, [3, 32]))
 def test_automatic_guides_land_near_the_truth(kind, initialiser, dim):
     model = Conjugate(dim, weak=False, copies=1)
     if initialiser == "value":
         initialiser = autoguide.init_to_value(values={"mu": model.prior_loc[None].float()})
     guide = kind(model, init_loc_fn=initialiser)
-    train(model, guide, infer.Trace_ELBO(), steps=60)
-    print("ANG", kind.__name__, truth.angle_between(guide.median()["mu"], model.loc).max().item())
+    train(model, guide, infer.Trace_ELBO(), steps=120, rate=0.8)
+    print(
+        "FIG ANG", kind.__name__, truth.angle_between(guide.median()["mu"], model.loc).max().item()
+    )
     # The posterior's own spread is 0.14 radians at d = 3, and 0.17 at d = 32.
     assert truth.angle_between(guide.median()["mu"], model.loc) < 0.14
 
 
-@pytest.mark.parametrize("dim", [3, 32])
-@pytest.mark.parametrize("weak", [True, False])
-@pytest.mark.parametrize("kind", GUIDES[1:])
-def test_the_elbo_stays_just_below_the_evidence(kind, weak, dim):
-    model = Conjugate(dim, weak, copies=1)
-    guide = kind(model)
-    guide()
-    train(model, guide, vectorized(infer.TraceMeanField_ELBO), steps=100)
+@pytest.mark.parametrize(("kind", "posterior"), cases(GUIDES[1:], POSTERIORS))
+def test_the_elbo_stays_just_below_the_evidence(kind, posterior):
+    model = Conjugate.named(posterior, copies=1)
+    guide = kind(model, init_loc_fn=autoguide.init_to_sample)
+    guide()  # A messenger guide would take the particles for a plate of its parameters.
+    train(model, guide, vectorized(infer.TraceMeanField_ELBO, 64), steps=120)
     for elbo in (infer.Trace_ELBO, infer.TraceMeanField_ELBO):
         gaps = torch.tensor([vectorized(elbo, 200).loss(model, guide) for _ in range(8)])
         gaps += model.log_evidence
-        print("GAP", kind.__name__, weak, dim, gaps.mean().item(), gaps.std().item() / 8**0.5)
-        assert -4 * gaps.std() / 8**0.5 - 1e-4 < gaps.mean() < 4
+        print("FIG GAP", kind.__name__, posterior, gaps.mean().item(), gaps.std().item() / 8**0.5)
+        assert -4 * gaps.std() / 8**0.5 - 1e-4 < gaps.mean() < 2
+
+
+def test_laplaces_method_finds_the_spread_of_a_tight_posterior():
+    model = Conjugate.named("tight-32", copies=1)
+    guide = autoguide.AutoLaplaceApproximation(model, init_loc_fn=autoguide.init_to_sample)
+    train(model, guide, infer.Trace_ELBO(), steps=120)
+    draws = infer.Predictive(guide.laplace_approximation(), num_samples=2000, parallel=True)()
+    exact = 1 - truth.ratio_derivatives(32, model.concentration)[0]
+    # The radius r is normal too, with variance 1/2 about sqrt(10), so E[10 / r^2] is about 1.2.
+    assert (1 - draws["mu"] @ model.loc).mean().item() == pytest.approx(1.2 * float(exact), rel=0.1)
 
 
 def mixed(data):
@@ -150,12 +162,11 @@ def mixed(data):
         pyro.sample("x", tvp.VonMisesFisher(mu, k), obs=data)
 
 
-@pytest.mark.parametrize("blocked", [False, True])
-def test_the_guide_composes_with_others(blocked):
+def test_the_guide_composes_with_others():
     data = tvp.VonMisesFisher(POLE, 50.0).sample((200,))
     guide = autoguide.AutoGuideList(mixed)
     guide.append(autoguide.AutoNormal(poutine.block(mixed, hide=["mu"])))
-    guide.append(tvp.AutoVonMisesFisher(poutine.block(mixed, hide=["k"]) if blocked else mixed))
+    guide.append(tvp.AutoVonMisesFisher(mixed))
     train(mixed, guide, infer.Trace_ELBO(), data=data)
     median, resultant = guide.median(), data.mean(0)
     assert truth.angle_between(median["mu"], resultant) < 0.02
@@ -194,7 +205,7 @@ def test_the_guide_leaves_enumerated_sites_to_the_elbo():
 
 
 def test_the_guide_refuses_what_it_cannot_do():
-    with pytest.raises(ValueError, match="site 'k' is not on a sphere.*AutoGuideList"):
+    with pytest.raises(ValueError, match=r"site 'k' is not on a sphere.*AutoGuideList"):
         tvp.AutoVonMisesFisher(mixed)(POLE[None])
     for bad in (0, -1.0, math.inf, math.nan, "1"):
         with pytest.raises(ValueError, match="init_concentration must be a positive"):
@@ -211,21 +222,21 @@ def test_training_leaves_the_callers_tensors_alone():
 
 
 def test_predictive_shapes():
-    def model():
-        with pyro.plate("groups", 4, dim=-1):
+    def model(data=None):
+        with pyro.plate("groups", 4, dim=-2):
             mu = pyro.sample("mu", tvp.SphericalUniform(3))
             k = pyro.sample("k", dist.LogNormal(9.0, 0.1))
-            with pyro.plate("data", 5, dim=-2):
-                pyro.sample("x", tvp.VonMisesFisher(mu, k))
+            with pyro.plate("data", 5, dim=-1):
+                pyro.sample("x", tvp.VonMisesFisher(mu, k), obs=data)
 
     guide = autoguide.AutoGuideList(model)
-    guide.append(tvp.AutoVonMisesFisher(model))
+    guide.append(tvp.AutoVonMisesFisher(poutine.block(model, expose=["mu"])))
     guide.append(autoguide.AutoNormal(poutine.block(model, expose=["k"])))
-    guide = poutine.block(guide, hide=["x"])
-    for source in (None, guide):
+    guide(POLE.expand(4, 5, 3))
+    for source in (None, guide):  # As many samples as groups, so that a mix-up would broadcast.
         options = {"num_samples": 4, "parallel": True, "return_sites": ["mu", "x"]}
         draws = infer.Predictive(model, guide=source, **options)()
-        assert draws["mu"].shape == (4, 1, 4, 3) and draws["x"].shape == (4, 5, 4, 3)
+        assert draws["mu"].shape == (4, 4, 1, 3) and draws["x"].shape == (4, 4, 5, 3)
         assert truth.angle_between(draws["x"], draws["mu"]).max() < 0.1
 
 

@@ -14,7 +14,7 @@ import torch
 from pyro.infer.autoguide import AutoGuide, init_to_sample
 from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.autoguide.utils import deep_setattr
-from pyro.nn import PyroModule, PyroParam
+from pyro.nn import PyroModule, PyroParam, pyro_method
 from pyro.ops.tensor_utils import periodic_repeat
 from torch import Tensor
 from torch.distributions.constraints import independent, positive
@@ -75,6 +75,7 @@ class AutoVonMisesFisher(AutoGuide):
                 values[name] = pyro.sample(name, law)
         return values
 
+    @pyro_method  # So that it reads a loaded parameter store, as a call does.
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Each site's mean direction, which is also its spherical median."""
