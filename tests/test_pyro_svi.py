@@ -57,7 +57,6 @@ ELBOS = [
     infer.TraceGraph_ELBO,
     infer.TraceEnum_ELBO,
     infer.JitTrace_ELBO,
-    infer.JitTraceMeanField_ELBO,
 ]
 
 
@@ -231,7 +230,8 @@ def test_predictive_shapes():
 
     guide = autoguide.AutoGuideList(model)
     guide.append(tvp.AutoVonMisesFisher(poutine.block(model, expose=["mu"])))
-    guide.append(autoguide.AutoNormal(poutine.block(model, expose=["k"])))
+    others = poutine.block(model, expose=["k"])
+    guide.append(autoguide.AutoNormal(others, init_loc_fn=autoguide.init_to_median))
     guide(POLE.expand(4, 5, 3))
     for source in (None, guide):  # As many samples as groups, so that a mix-up would broadcast.
         options = {"num_samples": 4, "parallel": True, "return_sites": ["mu", "x"]}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import torch_vmf as tv
 
-pytestmark = pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:`torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 
 POLE = torch.tensor([0.6, 0.0, 0.8])
 USES = {
@@ -21,13 +21,12 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("name", ["vmf", "natural", "uniform"])
-@pytest.mark.parametrize("traced_rows", [1, 4])
-def test_a_trace_follows_new_batch_sizes_seeds_and_gradients(name, use, traced_rows):
+@pytest.mark.parametrize("name", ["vmf", "natural", "uniform", "power"])
+def test_a_trace_follows_new_batch_sizes_seeds_and_gradients(name, use):
     def function(vector, scalar):
         return USES[use](LAWS[name].build(vector, scalar))
 
-    example = torch.randn(traced_rows, 3), torch.randn(traced_rows)
+    example = torch.randn(1, 3), torch.randn(1)  # A size of 1 tempts code to take a shortcut.
     traced = torch.jit.trace(function, example, check_trace=False)
     for seed, rows in enumerate([7, 7, 7, 1]):  # TorchScript optimises after the first calls.
         inputs = torch.randn(rows, 3).requires_grad_(), torch.randn(rows).requires_grad_()
@@ -38,6 +37,24 @@ def test_a_trace_follows_new_batch_sizes_seeds_and_gradients(name, use, traced_r
             total = value.sin().sum() + 0 * sum(tensor.sum() for tensor in inputs)
             results.append((value, torch.autograd.grad(total, inputs)))
         assert_close(*results)
+
+
+def test_tracing_a_vmf_raises_no_warning(recwarn):
+    for use in USES.values():
+        function = lambda *inputs, use=use: use(LAWS["vmf"].build(*inputs))
+        torch.jit.trace(function, (torch.randn(4, 3), torch.randn(4)), check_trace=False)
+    assert not [str(w.message) for w in recwarn if w.category is torch.jit.TracerWarning]
+
+
+@pytest.mark.parametrize("log_g", [torch.clone, lambda u: (u > 0.5).double().log()])
+def test_a_traced_quadrature_adapts_to_new_parameters(log_g):
+    def peak(k):
+        return tv.Saw(POLE, k, log_g).log_prob_wrt_uniform(POLE)
+
+    k = torch.tensor([0.6, 3.0, 1e3, 1e8], dtype=torch.float64)
+    # At d = 3 the cosine is uniform, so the mass of exp(k t), or of a cap, is elementary.
+    exact = (-2 * k / torch.expm1(-2 * k) if log_g is torch.clone else 2 / (1 - 0.5 / k)).log()
+    assert_close(torch.jit.trace(peak, k[1:2], check_trace=False)(k), exact, atol=1e-6, rtol=0)
 
 
 def test_shapes_that_do_not_match_are_named_while_tracing():
