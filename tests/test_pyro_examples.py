@@ -36,7 +36,7 @@ def test_mixture(tmp_path):
 
 
 def test_vae(tmp_path):
-    ((elbo,),) = numbers_by_line("pyro_vae.py", "--epochs 3", tmp_path)
+    ((elbo,),) = numbers_by_line("pyro_vae.py", "--epochs 6", tmp_path)
     assert elbo > -200  # Independent pixels score -207.
     assert (tmp_path / "digit_atlas.png").read_bytes().startswith(b"\x89PNG")
 

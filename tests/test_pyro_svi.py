@@ -123,7 +123,7 @@ def test_automatic_guides_land_near_the_truth(kind, initialiser, dim):
     if initialiser == "value":
         initialiser = autoguide.init_to_value(values={"mu": model.prior_loc[None].float()})
     guide = kind(model, init_loc_fn=initialiser)
-    train(model, guide, infer.Trace_ELBO(), steps=120, rate=0.8)
+    train(model, guide, infer.Trace_ELBO(), steps=200)
     print(
         "FIG ANG", kind.__name__, truth.angle_between(guide.median()["mu"], model.loc).max().item()
     )
