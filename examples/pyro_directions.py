@@ -54,7 +54,7 @@ def exactly(data: Tensor) -> Draws:
 
     Integrating the direction out leaves a density in k alone, which a fine grid holds.
     """
-    k = torch.linspace(-4, 8, 4000, dtype=torch.float64).exp()
+    k = torch.linspace(-4, 8, 10**5, dtype=torch.float64).exp()
     resultant = data.double().sum(0)
 
     def log_partition(k: Tensor) -> Tensor:  # log(sinh(k) / k)

@@ -60,7 +60,7 @@ def save_atlas(decoder: nn.Module, path: Path, rows: int = 12) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=60)
+    parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--output", type=Path, default="digit_atlas.png")
     args = parser.parse_args()
     if args.epochs < 1:
