@@ -99,5 +99,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # A pipe's encoding may lack a character.
+    sys.stdout.reconfigure(encoding="utf-8")  # A pipe's default encoding may lack a character.
     main()
