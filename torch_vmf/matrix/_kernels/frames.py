@@ -6,7 +6,7 @@ With F = U diag(s) V', the log-partition depends on s alone, and the mean is U d
 import torch
 from torch import Tensor
 
-from .hoff import draw
+from .columnwise import draw
 from .limits import check_singular_values
 from .newton import check_spread, match_mean
 from .partition import partition

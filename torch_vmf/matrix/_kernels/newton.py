@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .limits import LARGEST_SINGULAR_VALUE
+from ..._geometry import row_dot
+from .limits import LARGEST_SINGULAR_VALUE, is_in_range
 
 _MOST_STEPS = 200
 _RIDGE = 1e-6  # Tight 2 x 2 frames determine only the sum of their singular values.
@@ -13,7 +14,7 @@ _TOLERANCE = 1e-6  # in standard deviations, before a last step that squares it
 
 
 def check_spread(values: Tensor) -> None:
-    if not (values.abs() <= LARGEST_SINGULAR_VALUE).all():
+    if not is_in_range(values):
         raise ValueError(
             "x has too little spread to fit: it needs a singular value above the limit of "
             f"{LARGEST_SINGULAR_VALUE:.0e}. The likelihood has no maximum if there are too few "
@@ -24,14 +25,33 @@ def check_spread(values: Tensor) -> None:
 def match_mean(
     moments: Callable[[Tensor], tuple[Tensor, Tensor]], target: Tensor, parameter: Tensor
 ) -> Tensor:
-    """Damped Newton steps from `parameter`. `moments` gives the mean and the covariance."""
+    """Damped Newton steps from `parameter`. `moments` gives the mean and the covariance.
+
+    A step is halved if it overshoots, as it may where the likelihood is nearly flat.
+    """
+    step = torch.zeros_like(parameter)
+    slope = torch.zeros_like(parameter[..., :1])  # of the log-likelihood, along `step`
+    is_done = torch.zeros_like(slope, dtype=torch.bool)
     for _ in range(_MOST_STEPS):
-        check_spread(parameter / 8)  # A step may overshoot.
-        mean, covariance = moments(parameter)
-        ridge = _RIDGE * covariance.diagonal(0, -2, -1).diag_embed()
-        step = torch.linalg.solve(covariance + ridge, (target - mean)[..., None])[..., 0]
-        decrement = (step * (target - mean)).sum(-1, keepdim=True).abs().sqrt()
-        parameter = parameter + step / (0.75 + decrement).clamp(min=1)
-        if (decrement < _TOLERANCE).all():
+        trial = parameter + step
+        check_spread(trial / 8)
+        mean, covariance = moments(trial)
+        residual = target - mean
+        is_taken = row_dot(step, residual) >= -slope / 2
+        parameter = trial.where(is_taken, parameter)
+        if is_done.all():
             return parameter
+        following = _damped_step(covariance, residual, trial)
+        step = following.where(is_taken, step / 2)
+        slope = row_dot(following, residual).where(is_taken, slope / 2)
+        is_done |= slope < _TOLERANCE**2
     raise ValueError(f"x has too little spread to fit: no maximum after {_MOST_STEPS} steps")
+
+
+def _damped_step(covariance: Tensor, residual: Tensor, parameter: Tensor) -> Tensor:
+    """Newton's step, cut to about one standard deviation and to the parameter's own size."""
+    ridge = _RIDGE * covariance.diagonal(0, -2, -1).diag_embed()
+    step = torch.linalg.solve(covariance + ridge, residual[..., None])[..., 0]
+    deviations = row_dot(step, residual).abs().sqrt()
+    growth = step.norm(dim=-1, keepdim=True) / (1 + parameter.norm(dim=-1, keepdim=True))
+    return step / torch.maximum(0.75 + deviations, growth).clamp(min=1)

@@ -16,6 +16,7 @@ from .newton import check_spread, match_mean
 from .rejection import first_accepted, owners
 
 _NODES = 16  # in the upper half plane; the others are their conjugates
+_HUGE = 1e300  # B must not overflow before the limit is checked.
 
 
 @functools.cache
@@ -53,7 +54,7 @@ def _rotation(quaternion: Tensor) -> Tensor:
 
 def _eigen(natural: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """B's top eigenvalue, how far each eigenvalue is below it, and the eigenvectors."""
-    values, axes = torch.linalg.eigh(_bingham(natural))
+    values, axes = torch.linalg.eigh(_bingham(natural.clamp(-_HUGE, _HUGE)))
     check_singular_values((values[..., 3] + values[..., 2]) / 2)
     return values[..., 3], values[..., 3:] - values, axes
 
@@ -79,7 +80,7 @@ def _squares(shares: Tensor, resolvents: Tensor) -> Tensor:
 
 
 def nearest(matrix: Tensor) -> Tensor:
-    return _rotation(torch.linalg.eigh(_bingham(matrix)).eigenvectors[..., 3])
+    return _rotation(torch.linalg.eigh(_bingham(matrix / 8)).eigenvectors[..., 3])  # no overflow
 
 
 def moments(natural: Tensor) -> tuple[Tensor, Tensor]:
