@@ -13,7 +13,7 @@ from .._autodiff.rule import Underivable
 from .._base import ManifoldDistribution
 from .._geometry import dot, expanded
 from .._precision import precise, result_dtype
-from .._validation import _all, has_values
+from ..estimation.data import ArrayLike, as_tensor, as_weights
 from . import _ops
 from ._autodiff import Moments, Nearest
 from .constraints import _Frames
@@ -32,13 +32,14 @@ class MatrixDistribution(ManifoldDistribution):
             _validation.check_finite("natural", natural)
 
     @classmethod
-    def fit(cls, x: Tensor, weights: Tensor | None = None) -> Self:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """The maximum-likelihood law: the one whose mean is the data's. It has no derivative.
 
         Args:
             x: observations along the first axis, of shape (count, ..., n, p).
             weights: not negative, of shape (count,) or (count, ...).
         """
+        x = as_tensor("x", x)
         cls._check_matrices("x", x)
         if x.dim() < 3 or not len(x):
             raise ValueError(f"x must stack one or more matrices, but has shape {tuple(x.shape)}")
@@ -81,7 +82,7 @@ class MatrixDistribution(ManifoldDistribution):
     def _kl_to_uniform(self) -> Tensor:
         moments = self._moments()
         kl = _inner(moments.natural, moments.mean()) - moments.log_partition()
-        return kl.to(result_dtype(self._natural.dtype))
+        return _not_negative(kl).to(result_dtype(self._natural.dtype))
 
     def _kl_to(self, other: Self) -> Tensor:
         if self._event_shape != other._event_shape:
@@ -94,8 +95,7 @@ class MatrixDistribution(ManifoldDistribution):
         p, q = self._moments(), other._moments()
         mean = p.mean()
         kl = _inner(p.natural, mean) - p.log_partition()
-        kl = kl - (_inner(q.natural, mean) - q.log_partition())
-        kl = kl - kl.detach().clamp(max=0)  # Rounding must not make it negative, nor cut its slope.
+        kl = _not_negative(kl - (_inner(q.natural, mean) - q.log_partition()))
         return expanded(kl.to(result_dtype(self._natural.dtype, other._natural.dtype)), shape)
 
     def _moments(self) -> Moments:
@@ -130,38 +130,40 @@ class MatrixDistribution(ManifoldDistribution):
 
     @classmethod
     def _check_support(cls, name: str, matrices: Tensor) -> None:
-        if has_values(matrices) and not _all(cls.support.check(matrices.detach())):
-            raise ValueError(
+        if _validation.has_values(matrices):
+            message = (
                 f"{name} must hold {cls.support.name}, which have {cls.support.definition}. "
                 f"torch.distributions.transform_to({cls.__name__}.support) finds the nearest ones."
             )
+            _validation.check_all((cls.support.check(matrices.detach()), message))
 
 
 def _inner(first: Tensor, second: Tensor) -> Tensor:
     return dot(first.flatten(-2), second.flatten(-2))
 
 
+def _not_negative(kl: Tensor) -> Tensor:
+    """Rounding must not make a divergence negative, and a clamp would cut its slope."""
+    return kl - kl.detach().clamp(max=0)
+
+
 def _orthonormalized(frames: Tensor) -> Tensor:
     """Undo rounding, which the singular values would magnify. Each step squares the error."""
     frames = precise(frames)
+    target = 1.5 * torch.eye(frames.shape[-1], dtype=frames.dtype, device=frames.device)
     for _ in range(4):
-        frames = 1.5 * frames - frames @ (frames.mT @ frames) / 2
+        frames = frames @ target.sub(frames.mT @ frames, alpha=0.5)
     return frames
 
 
-def _shares(x: Tensor, weights: Tensor | None) -> Tensor:
+def _shares(x: Tensor, given: ArrayLike | None) -> Tensor:
     """Weights that broadcast against the batch of `x`, and sum to 1 along the first axis."""
-    weights = x.new_ones(len(x)) if weights is None else weights
-    weights = _validation.as_scalars("weights", weights, x.dtype, x.device)
-    _validation.check_same_device("weights", weights, "x", x)
-    if weights.dim() not in (1, x.dim() - 2) or len(weights) != len(x):
+    weights = as_weights(given, x)
+    if weights.dim() not in (1, x.dim() - 2):
         raise ValueError(
             f"weights must have an entry for each matrix of x, of shape {tuple(x.shape)}, "
             f"but have shape {tuple(weights.shape)}"
         )
-    weights = precise(weights)[(..., *[None] * (x.dim() - 2 - weights.dim()))]
+    weights = weights[(..., *[None] * (x.dim() - 2 - weights.dim()))]
     _validation.joint_shape("x and weights", x.shape[:-2], weights.shape)
-    shares = weights / weights.sum(0)
-    if has_values(shares) and not _all((weights >= 0) & (shares >= 0)):
-        raise ValueError("weights must be finite, not negative, and not all zero")
-    return shares
+    return weights / weights.sum(0)

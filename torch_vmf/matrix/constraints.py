@@ -20,6 +20,12 @@ class _Frames(constraints.Constraint):
     event_dim = 2
     name, definition = "frames", "orthonormal columns"
 
+    def __reduce__(self) -> str:
+        return self.name  # Copies and pickles come back as the one instance.
+
+    def fits(self, rows: int, columns: int) -> bool:
+        return rows >= columns >= 1
+
     def check(self, value: Tensor) -> Tensor:
         value = precise(value)
         error = value.mT @ value - torch.eye(value.shape[-1], device=value.device)
@@ -34,8 +40,11 @@ class _Rotations(_Frames):
 
     name, definition = "rotations", "orthonormal columns and determinant +1"
 
+    def fits(self, rows: int, columns: int) -> bool:
+        return rows == 3 and columns == 3
+
     def check(self, value: Tensor) -> Tensor:
-        if value.shape[-2:] != (3, 3):
+        if not self.fits(*value.shape[-2:]):
             return value.new_zeros(value.shape[:-2], dtype=torch.bool)
         first, second, third = precise(value).unbind(-1)
         return super().check(value) & ((torch.linalg.cross(first, second) * third).sum(-1) > 0)
@@ -48,11 +57,7 @@ frames, rotations = _Frames(), _Rotations()
 
 
 class _Projection(Transform):
-    """The nearest frame or rotation to any matrix.
-
-    It is many to one. It maps a standard normal matrix to a uniform point, so with that density,
-    times the volume, in the place of a Jacobian, a sampler in the ambient space has the right law.
-    """
+    """The nearest frame or rotation to any matrix."""
 
     domain = constraints.independent(constraints.real, 2)
     codomain: _Frames
@@ -61,26 +66,49 @@ class _Projection(Transform):
         super().__init__(cache_size)
         self.codomain = codomain
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Projection) and other.codomain.name == self.codomain.name
-
     def with_cache(self, cache_size: int = 1) -> Self:
         return type(self)(self.codomain, cache_size)
 
     def _call(self, x: Tensor) -> Tensor:
-        is_rotation = self.codomain.name == "rotations"
-        if x.dim() < 2 or x.size(-2) < x.size(-1) or (is_rotation and x.shape[-2:] != (3, 3)):
-            raise ValueError(f"a tensor of shape {tuple(x.shape)} cannot hold {self.codomain.name}")
-        return Nearest.apply(precise(x), self.codomain.name).to(x.dtype)
+        name = self.codomain.name
+        if not x.is_floating_point() or x.dim() < 2 or not self.codomain.fits(*x.shape[-2:]):
+            raise ValueError(f"a {x.dtype} tensor of shape {tuple(x.shape)} cannot hold {name}")
+        return Nearest.apply(precise(x), name).to(x.dtype)
 
     def _inverse(self, y: Tensor) -> Tensor:
-        return y.clone()  # `pyro.param` would otherwise train the caller's tensor in place.
+        # Initialisers may pass zero, where the projection has no derivative. And `pyro.param`
+        # would train `y` itself in place.
+        return self._call(y)
+
+
+class _ProjectionWithStretch(_Projection):
+    """Projecting as a change of variables, for samplers and Gaussian guides.
+
+    No smooth bijection reaches the frames, so x'x is kept as an auxiliary variable, with a Wishart
+    law of its own. The "log-determinant" is that of a density of x whose projection is uniform,
+    times the volume. Then the frame keeps its law, and the evidence its value.
+    """
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self._call(y) * math.sqrt(y.shape[-2] + self._extra_degrees(y))  # A typical size.
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
-        log_normal = -(precise(x).square() + math.log(2 * math.pi)).sum((-2, -1)) / 2
-        return (log_normal + self.codomain.log_volume(*x.shape[-2:])).to(result_dtype(x.dtype))
+        (rows, columns), extra, wide = x.shape[-2:], self._extra_degrees(x), precise(x)
+        result = -(wide.square() + math.log(2 * math.pi)).sum((-2, -1)) / 2
+        if extra:
+            result = result + extra / 2 * torch.linalg.slogdet(wide.mT @ wide / 2).logabsdet
+            for degrees in range(rows - columns + 1, rows + 1):
+                result = result + math.lgamma(degrees / 2) - math.lgamma((degrees + extra) / 2)
+        return (result + self.codomain.log_volume(rows, columns)).to(result_dtype(x.dtype))
+
+    def _extra_degrees(self, x: Tensor) -> int:
+        """They keep x away from deficient rank, where its projection jumps.
+
+        Square frames go without: that is the only way between their rotations and reflections.
+        """
+        return 0 if self.codomain.name == "frames" and x.shape[-2] == x.shape[-1] else 10
 
 
-for _registry in (transform_to, biject_to):
-    _registry.register(_Frames, _Projection)
-    _registry.register(_Rotations, _Projection)
+for _support in (_Frames, _Rotations):
+    transform_to.register(_support, _Projection)
+    biject_to.register(_support, _ProjectionWithStretch)

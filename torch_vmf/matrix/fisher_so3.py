@@ -26,7 +26,7 @@ class MatrixFisherSO3(MatrixDistribution):
 
     @classmethod
     def _check_size(cls, name: str, rows: int, columns: int) -> None:
-        if rows != 3 or columns != 3:
+        if not cls.support.fits(rows, columns):
             raise ValueError(f"{name} must hold 3 x 3 matrices, but they are {rows} x {columns}")
 
 

@@ -1,0 +1,18 @@
+"""The pose example learns in its short mode."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parent.parent / "examples" / "pose_uncertainty.py"
+
+
+def test_pose_uncertainty(tmp_path):
+    command = [sys.executable, EXAMPLE, "--steps", "200", "--clouds", "300"]
+    output = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
+    assert float(re.search(r"log-likelihood: (\S+)", output)[1]) > -2  # Uniform scores -4.37.
+    assert 80 < float(re.search(r"90% regions hold the truth for (\S+)%", output)[1]) < 97
+    assert (tmp_path / "pose_calibration.png").read_bytes().startswith(b"\x89PNG")
