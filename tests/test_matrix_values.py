@@ -104,7 +104,16 @@ def test_square_frames_are_rotations_and_their_negatives(values):
 
 @pytest.mark.parametrize(
     "values",
-    [(0, 0), (1e-7, 1e-9), (4, 0), (4, 4), (4, 4 - 1e-4), (4, 4 - 1e-3), (1e3, 1e3), (1e4, 1e-3)],
+    [
+        (0, 0),
+        (1e-7, 1e-9),
+        (4, 0),
+        (4, 4),
+        (4, 4 - 1e-4),
+        (4, 4 - 1e-3),
+        (1e4, 1e4 - 0.5),
+        (1e4, 1e-3),
+    ],
 )
 def test_two_algorithms_agree_on_three_derivatives(values):
     """A 3 x 2 frame is a rotation without its last column. The two normalisers share no code."""

@@ -13,9 +13,10 @@ from .partition import partition
 
 __all__ = ["covariance", "draw", "fit", "moments", "nearest", "third_cumulant"]
 
-# Relative to the scale on which m varies. Both errors of a quotient are about 1e-10 at `_TIE`.
-_TIE = 2e-5
-_STENCIL_STEP = 4e-3
+# A quotient loses digits as its run shrinks, and its limit as the run grows. They lose as many at
+# about `_TIE` times this power of the scale, which is above 1 because m flattens in tight laws.
+_TIE, _TIE_POWER = 2e-5, 1.2
+_STENCIL_STEP = 5e-3
 
 
 def _svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -40,14 +41,14 @@ def covariance(natural: Tensor, direction: Tensor) -> Tensor:
     _, m, jacobian = partition(natural.shape[-2], s, covariance=True)
     variances = jacobian.diagonal(0, -2, -1)
     average = (variances[..., None] + variances[..., None, :]) / 2
-    scale = 1 + s[..., None] + s[..., None, :]
+    tie = _TIE * (1 + s[..., None] + s[..., None, :]) ** _TIE_POWER
     turned = direction @ vh.mT
     inside = u.mT @ turned
 
     block = (jacobian @ inside.diagonal(0, -2, -1)[..., None])[..., 0].diag_embed()
     for sign in (1, -1):  # the symmetric part, then the skew part
         run, rise = (v[..., None] - sign * v[..., None, :] for v in (s, m))
-        slope = torch.where(run.abs() < _TIE * scale, average - sign * jacobian, rise / run)
+        slope = torch.where(run.abs() < tie, average - sign * jacobian, rise / run)
         slope.diagonal(0, -2, -1).zero_()
         block = block + slope * (inside + sign * inside.mT) / 2
     if natural.shape[-2] == natural.shape[-1]:
@@ -57,7 +58,7 @@ def covariance(natural: Tensor, direction: Tensor) -> Tensor:
 
 
 def third_cumulant(natural: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """The covariance's derivative along `first`, by central differences of fourth order.
+    """The covariance's derivative along `first`, by central differences of sixth order.
 
     Its closed form divides twice by differences of singular values, and is less accurate near ties.
     """
@@ -70,8 +71,9 @@ def third_cumulant(natural: Tensor, first: Tensor, second: Tensor) -> Tensor:
     size = torch.linalg.matrix_norm(parts, keepdim=True)
     step = _STENCIL_STEP * first / size.masked_fill(size == 0, 1)
     step = step.expand(torch.broadcast_shapes(step.shape, second.shape))
-    values = covariance(torch.stack([natural + k * step for k in (1, -1, 2, -2)]), second)
-    return (8 * (values[0] - values[1]) - (values[2] - values[3])) * size / (12 * _STENCIL_STEP)
+    values = covariance(torch.stack([natural + k * step for k in (1, 2, 3, -1, -2, -3)]), second)
+    near, middle, far = values[:3] - values[3:]
+    return (45 * near - 9 * middle + far) * size / (60 * _STENCIL_STEP)
 
 
 def fit(mean: Tensor) -> Tensor:
