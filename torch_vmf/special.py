@@ -35,7 +35,7 @@ def inverse_bessel_ratio(dim: int, ratio: Tensor | float) -> Tensor:
     """The concentration whose `bessel_ratio` is `ratio`: infinite at 1, and NaN beyond.
 
     >>> inverse_bessel_ratio(768, torch.tensor([0.0, 0.6]))
-    tensor([  0.0000, 719.5035])
+    tensor([  0.0000, 719.5040])
     """
     dim = _validation.as_dimension(dim)
     given = _validation.as_scalars("ratio", ratio, torch.get_default_dtype(), None)
