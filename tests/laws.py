@@ -54,6 +54,7 @@ PARTS = {
     "covariance_matrix": lambda law, space, x: law.covariance_matrix,
     "rsample": lambda law, space, x: law.rsample(),
 }
+VARIANCES = "variance", "covariance_matrix"
 
 
 class Entry(NamedTuple):
@@ -71,12 +72,19 @@ def _uniform(vector, scalar):
 
 
 def _matrix(law, space):
-    lacks = "rsample", "variance", "covariance_matrix"
-    return Entry(lambda v, s: law(v * s.exp()[..., None, None]), space, lacks, largest=9e5)
+    return Entry(
+        lambda v, s: law(v * s.exp()[..., None, None]), space, ("rsample", *VARIANCES), largest=9e5
+    )
 
 
 def _directed(law, *args):
     return lambda v, s: law(normalize(v, dim=-1), s.exp(), *args)
+
+
+def _mixture(vector, scalar):
+    loc = normalize(torch.stack([vector, vector.roll(1, -1)], -2), dim=-1)
+    logits = torch.stack([scalar.tanh(), -scalar.tanh()], -1)
+    return tv.VonMisesFisherMixture(logits, loc, torch.stack([scalar, scalar - 1], -1).exp())
 
 
 def _soft_step(u):
@@ -93,6 +101,7 @@ LAWS = {
     "uniform": Entry(_uniform, has_parameters=False, backends=BOTH),
     "power": Entry(_directed(tv.PowerSpherical), lacks=ONE_WAY),
     "saw": Entry(_directed(tv.Saw, _soft_step), lacks=ONE_WAY),
+    "mixture": Entry(_mixture, lacks=tuple(sorted(PARTS.keys() - {"mean", *VARIANCES}))),
     "frames": _matrix(tv.MatrixVonMisesFisher, FRAMES),
     "rotations": _matrix(tv.MatrixFisherSO3, ROTATIONS),
 }

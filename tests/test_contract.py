@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import truth
-from laws import LAWS, PARTS
+from laws import LAWS, PARTS, VARIANCES
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Categorical, Independent, MixtureSameFamily, kl_divergence
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 import torch_vmf as tv
 
 DIM = 4
-VARIANCES = "variance", "covariance_matrix"
 FIRST_MOMENTS = "entropy", "kl_to_uniform", "kl_to_other", "kl_from_uniform", "mean"
 
 
@@ -37,7 +36,7 @@ def fixture_of(names, slow=()):
 
 
 LEARNABLE = [name for name in LAWS if LAWS[name].has_parameters]
-LONG_GRAPHS = "power", "saw"  # CI compiles these in one way only.
+LONG_GRAPHS = "power", "saw", "mixture"  # CI compiles these in one way only.
 entry, learnable = fixture_of(LAWS), fixture_of(LEARNABLE)
 compilable = fixture_of(LEARNABLE, slow=LONG_GRAPHS)
 
