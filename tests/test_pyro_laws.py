@@ -13,6 +13,7 @@ import truth
 from pyro import poutine
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.infer.reparam import ConjugateReparam
+from pyro.ops.provenance import detach_provenance, get_provenance, track_provenance
 from torch.distributions import Distribution, kl_divergence
 from torch.testing import assert_close
 
@@ -75,6 +76,27 @@ def test_plates_events_and_masks(name):
     assert_close(expanded.log_prob(x), expected)
     assert_close(law.expand_by([2]).to_event(1).log_prob(x), expected.sum(-1))
     assert_close(law.mask(mask).log_prob(x), expected * mask)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "SphericalUniform"])
+def test_gradients_survive_the_tracking_of_dependencies(name):
+    """`TraceGraph_ELBO` wraps all that follows from a sample that is not reparameterised."""
+    given, x = arguments(name), twins(name)[1].sample()
+    leaves = {key: value.requires_grad_() for key, value in given.items() if torch.is_tensor(value)}
+
+    def gradients(sites):
+        torch.manual_seed(0)
+        law = getattr(tvp, name)(**given | track_provenance(leaves, sites))
+        total = law.log_prob(track_provenance(x, sites)).sum() + law().sum()
+        assert get_provenance(total) == sites
+        return torch.autograd.grad(detach_provenance(total), list(leaves.values()))
+
+    assert_close(gradients(frozenset("z")), gradients(frozenset()))
+
+
+def test_a_mixture_has_pyro_components_and_takes_as_many_particles():
+    law = tvp.VonMisesFisherMixture(torch.zeros(3), torch.eye(3), torch.ones(3, 1))
+    assert pyro.sample("x", law.components).shape == (3, 3, 3)
 
 
 @each_law

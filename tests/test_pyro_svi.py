@@ -73,10 +73,11 @@ def test_a_vmf_guide_reaches_the_posterior(elbo, posterior):
     assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.01
 
 
-def test_score_function_gradients_reach_a_weak_posterior():
+@pytest.mark.parametrize("elbo", [infer.Trace_ELBO, infer.TraceGraph_ELBO])
+def test_score_function_gradients_reach_a_weak_posterior(elbo):
     model = Conjugate(3, weak=True, copies=2)
     guide = hand_written(model, reparameterized=False)
-    train(model, guide, vectorized(infer.Trace_ELBO, 4000), steps=60)
+    train(model, guide, vectorized(elbo, 4000), steps=60)
     print("FIG KL score", model.divergence(pyro.param("loc"), pyro.param("k")))
     assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.01
 

@@ -62,3 +62,11 @@ def test_shapes_that_do_not_match_are_named_while_tracing():
         torch.jit.trace(
             lambda loc, k: tv.VonMisesFisher(loc, k).mean, (POLE.expand(4, 3), torch.ones(5))
         )
+
+
+def test_traced_quantiles_follow_a_new_batch_size():
+    def median(k):
+        return tv.VonMisesFisher(POLE, k).angle.icdf(0.5)
+
+    k = torch.tensor([0.1, 30.0, 1e4])
+    assert_close(torch.jit.trace(median, torch.ones(1), check_trace=False)(k), median(k))

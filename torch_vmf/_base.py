@@ -23,7 +23,7 @@ class ManifoldDistribution(Distribution):
         self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
     ) -> None:
         # Not `super().__init__`, whose checks of values cannot be compiled or run on `meta`.
-        self._batch_shape = batch_shape
+        self._batch_shape = torch.Size(batch_shape)  # A ProvenanceTensor's shape is a tuple.
         self._event_shape = event_shape
         if validate_args is not None:
             self._validate_args = validate_args

@@ -11,9 +11,9 @@ from .._kernels.library import define, mapped_first
 
 def look_up(table: Tensor, index: Tensor) -> Tensor:
     """Entries along the first axis of each row's table. Its rows broadcast against `index`."""
-    rows = table.shape[1:]
-    if rows.numel() != 1:
-        index = index * rows.numel() + torch.arange(rows.numel(), device=index.device).view(rows)
+    rows = table[0].numel()  # A trace follows a tensor's `numel`, but would freeze a shape's.
+    if torch.jit.is_tracing() or rows != 1:
+        index = index * rows + torch.arange(rows, device=index.device).view(table.shape[1:])
     return table.reshape(-1).index_select(0, index.reshape(-1)).view(index.shape)
 
 

@@ -33,7 +33,7 @@ def draw_y(table: Table, shape: torch.Size, generator: Generator | None) -> Tens
     source: dict[str, Any] = {} if generator is None else {"generator": generator}
     u = torch.rand(shape, dtype=edges.dtype, device=edges.device, **source)
     u = u.clamp(min=torch.finfo(u.dtype).eps / 4)
-    if shape.numel() < _MANY_DRAWS * edges.shape[1:].numel():
+    if shape.numel() < _MANY_DRAWS * edges[0].numel():
         return quantile(table, u, 1 - u)
     with torch.no_grad():
         y = _interpolate(table.refined(_PIECES), u).detach()

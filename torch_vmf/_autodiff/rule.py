@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+from torch.overrides import handle_torch_function, has_torch_function
 
 from .._kernels.ops import is_plain
 
@@ -55,6 +56,9 @@ class Rule:
             from .dynamo import apply_opaquely
 
             return apply_opaquely(cls.__name__, *args)
+        # A wrapper subclass, such as Pyro's ProvenanceTensor, would lose a Function's graph.
+        if has_torch_function(tensors):
+            return handle_torch_function(cls.apply, tensors, *args)
         return cls.general.apply(*args)
 
     def __init_subclass__(cls) -> None:

@@ -38,6 +38,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         "concentration": independent(nonnegative, 1),
     }
     has_rsample = False
+    _component_law: ClassVar[type[VonMisesFisher]] = VonMisesFisher
     convergence: Convergence | None = None  # set by `fit`
 
     def __init__(
@@ -47,7 +48,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         concentration: Tensor | float,
         validate_args: bool | None = None,
     ) -> None:
-        laws = VonMisesFisher(loc, concentration, validate_args)
+        laws = self._component_law(loc, concentration, validate_args)
         if not isinstance(logits, Tensor):
             raise ValueError(f"logits must be a torch.Tensor, not {type(logits).__name__}")
         if loc.dim() < 2 or logits.shape[-1:] != loc.shape[-2:-1] or loc.shape[-2] == 0:
