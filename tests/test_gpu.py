@@ -11,6 +11,7 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
+from bench import gpu
 from torch_vmf._kernels import backends
 
 
@@ -138,6 +139,4 @@ def test_more_than_2_to_the_31_elements(rows, dim):
 
 def test_the_benchmark_runs():
     pytest.importorskip("triton")
-    from bench import gpu
-
     assert {result.work for result in gpu.results(quick=True)} == set(gpu.TARGETS)
