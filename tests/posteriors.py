@@ -1,9 +1,9 @@
 """A model whose posterior and evidence are known: a vMF prior, and a known concentration."""
 
 import itertools
-import os
 
 import pyro
+import pytest
 import torch
 import truth
 
@@ -13,10 +13,12 @@ POSTERIORS = ["tight-32", "weak-32", "tight-3", "weak-3"]
 
 
 def cases(*axes):
-    """Each value of each axis at least once; every combination if TORCH_VMF_ALL_CASES is set."""
-    if os.environ.get("TORCH_VMF_ALL_CASES"):
-        return list(itertools.product(*axes))
-    return [tuple(axis[i % len(axis)] for axis in axes) for i in range(max(map(len, axes)))]
+    """Every combination. CI takes enough of them to have each value of each axis once."""
+    quick = [tuple(axis[i % len(axis)] for axis in axes) for i in range(max(map(len, axes)))]
+    return [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case not in quick))
+        for case in itertools.product(*axes)
+    ]
 
 
 class Conjugate:

@@ -66,10 +66,8 @@ def test_a_vmf_guide_reaches_the_posterior(elbo, posterior):
     model = Conjugate.named(posterior, copies=2)
     guide, elbo = hand_written(model), vectorized(elbo, 256)
     train(model, guide, elbo, steps=120, subsample_size=3)
-    print("FIG KL sub", model.divergence(pyro.param("loc"), pyro.param("k")))
     assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.2
     train(model, guide, elbo, steps=50, rate=0.03)  # without the noise of subsampling
-    print("FIG KL", model.divergence(pyro.param("loc"), pyro.param("k")))
     assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.01
 
 
@@ -78,7 +76,6 @@ def test_score_function_gradients_reach_a_weak_posterior(elbo):
     model = Conjugate(3, weak=True, copies=2)
     guide = hand_written(model, reparameterized=False)
     train(model, guide, vectorized(elbo, 4000), steps=60)
-    print("FIG KL score", model.divergence(pyro.param("loc"), pyro.param("k")))
     assert model.divergence(pyro.param("loc"), pyro.param("k")) < 0.01
 
 
@@ -125,9 +122,6 @@ def test_automatic_guides_land_near_the_truth(kind, initialiser, dim):
         initialiser = autoguide.init_to_value(values={"mu": model.prior_loc[None].float()})
     guide = kind(model, init_loc_fn=initialiser)
     train(model, guide, infer.Trace_ELBO(), steps=200)
-    print(
-        "FIG ANG", kind.__name__, truth.angle_between(guide.median()["mu"], model.loc).max().item()
-    )
     # The posterior's own spread is 0.14 radians at d = 3, and 0.17 at d = 32.
     assert truth.angle_between(guide.median()["mu"], model.loc) < 0.14
 
@@ -141,7 +135,6 @@ def test_the_elbo_stays_just_below_the_evidence(kind, posterior):
     for elbo in (infer.Trace_ELBO, infer.TraceMeanField_ELBO):
         gaps = torch.tensor([vectorized(elbo, 200).loss(model, guide) for _ in range(8)])
         gaps += model.log_evidence
-        print("FIG GAP", kind.__name__, posterior, gaps.mean().item(), gaps.std().item() / 8**0.5)
         assert -4 * gaps.std() / 8**0.5 - 1e-4 < gaps.mean() < 2
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
@@ -18,6 +18,8 @@ class ManifoldDistribution(Distribution):
     Subclasses store their parameters as given, without broadcasting, and cache nothing that is
     computed from them: a cached value would keep a freed graph, or none.
     """
+
+    _stored: ClassVar[tuple[str, ...]] = ()  # the attributes that a subclass sets
 
     def __init__(
         self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
@@ -67,8 +69,10 @@ class ManifoldDistribution(Distribution):
                 f"batch_shape {tuple(batch_shape)} is no expansion of {tuple(self._batch_shape)}"
             )
         new = type(self).__new__(type(self)) if _instance is None else _instance
-        for name, value in self.__dict__.items():
-            setattr(new, name, value)
+        # Torch 2.11's compiler cannot list an object's attributes.
+        names = ("_event_shape", "_validate_args", *self._stored)
+        for name in names if torch.compiler.is_dynamo_compiling() else self.__dict__:
+            setattr(new, name, getattr(self, name, None))
         new._batch_shape = batch_shape
         return new
 

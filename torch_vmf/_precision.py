@@ -39,6 +39,11 @@ def in_range(concentration: Tensor) -> Tensor:
     return k * torch.where((k >= 0) & (k < torch.inf), 1.0, torch.nan)
 
 
+def not_negative(divergence: Tensor) -> Tensor:
+    """Undo rounding below zero. A clamp would cut the gradient there."""
+    return divergence - divergence.detach().clamp(max=0)
+
+
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """Numbers on a tensor's device and in its dtype, without waiting for the device."""
     return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)

@@ -78,6 +78,7 @@ class DirectedDistribution(SymmetricDistribution):
         "concentration": nonnegative,
     }
     _broadcasts_columns = False
+    _stored: ClassVar[tuple[str, ...]] = "_vector", "_concentration"
 
     def __init__(
         self, loc: Tensor, concentration: Tensor | float, validate_args: bool | None = None

@@ -28,6 +28,8 @@ class Saw(DirectedDistribution):
     tensor([0.0000, 0.0000, 0.6667])
     """
 
+    _stored = *DirectedDistribution._stored, "log_g"
+
     def __init__(
         self,
         loc: Tensor,

@@ -28,6 +28,7 @@ class SphericalUniform(SymmetricDistribution):
     """
 
     arg_constraints: ClassVar[dict[str, Constraint]] = {}  # type: ignore[misc]
+    _stored = "dtype", "device"
 
     def __init__(
         self,

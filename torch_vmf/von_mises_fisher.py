@@ -11,7 +11,7 @@ from ._angle import Moments
 from ._autodiff import Normalizer, Term, draw, versine
 from ._base import SphericalDistribution
 from ._geometry import dot, expanded, polar, unit
-from ._precision import cast, in_range, precise, result_dtype
+from ._precision import cast, in_range, not_negative, precise, result_dtype
 from ._symmetric import DirectedDistribution, coordinate_variance
 from .estimation import ArrayLike, estimate_parameters
 from .uniform import SphericalUniform
@@ -39,6 +39,7 @@ class VonMisesFisher(DirectedDistribution):
 
     # Whether `_vector` is the natural parameter. Then there is no `_concentration`.
     _natural = False
+    _stored = *DirectedDistribution._stored, "_natural"
 
     @classmethod
     def from_natural(cls, natural: Tensor, validate_args: bool | None = None) -> Self:
@@ -195,5 +196,4 @@ def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
         smooth = p._precise_kl() + q._normalizer()(Term.LOG_PARTITION)
         smooth = smooth - dot(p._precise_mean(), q._precise_natural())
         kl = torch.where((p_k < _SMOOTH_BELOW) | (q_k < _SMOOTH_BELOW), smooth, kl)
-    kl = kl - kl.detach().clamp(max=0)  # Rounding must not make it negative, nor cut its gradient.
-    return expanded(kl.to(dtype), shape)
+    return expanded(not_negative(kl).to(dtype), shape)

@@ -24,7 +24,7 @@ def draw(
     loc: Tensor, concentration: Tensor | None, shape: torch.Size, generator: Generator | None
 ) -> Tensor:
     """Samples of shape (*shape, dim). Without a concentration, `loc` is the natural parameter."""
-    natural, seed = concentration is None, _seed(loc, generator)
+    natural, seed = concentration is None, new_seed(loc, generator)
     k = expanded(loc.new_ones(()) if concentration is None else concentration, shape)
     if not is_differentiated(loc, k):
         return ops.draw(loc, k, seed, generator, _NATURAL if natural else _CONCENTRATION, False)[0]
@@ -35,13 +35,13 @@ def draw(
 
 def place(loc: Tensor, half_tangent: Tensor, generator: Generator | None) -> Tensor:
     """A point for each tan(theta / 2), at that angle from `loc` in a uniform direction."""
-    seed = _seed(loc, generator)
+    seed = new_seed(loc, generator)
     if not is_differentiated(loc, half_tangent):
         return ops.draw(loc, half_tangent, seed, generator, _HALF_TANGENT, False)[0]
     return cast(Place.apply(widened(loc), half_tangent, seed, generator)[0], loc.dtype)
 
 
-def _seed(like: Tensor, generator: Generator | None) -> Tensor:
+def new_seed(like: Tensor, generator: Generator | None) -> Tensor:
     if generator is None:
         return torch.randint(2**63 - 1, (), device=like.device)
     check_generator(generator, like.device)

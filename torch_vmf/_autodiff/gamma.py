@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 from .._kernels import ops
 from .._kernels.quadrature import gauss_legendre
 from .._precision import constant
-from .draw import _seed
+from .draw import new_seed
 from .rule import Rule, Underivable
 
 _RULE, _DEPTH = gauss_legendre(48), 24.0
@@ -17,7 +17,7 @@ _ONCE = "samples have no second derivative in the concentration"
 
 def draw_log_gamma(shape_parameter: Tensor, generator: Generator | None) -> Tensor:
     """The log of one Gamma variate for each shape parameter, which is 1/2 or more."""
-    seed = _seed(shape_parameter, generator)
+    seed = new_seed(shape_parameter, generator)
     variate = ops.gamma(shape_parameter.detach(), seed, generator)
     return LogGamma.apply(shape_parameter, variate)
 

@@ -206,4 +206,3 @@ define(
     fake=_fake_versine,
     vmap=_vmap_versine,
 )
-_mapped_first = mapped_first  # TEMPORARY

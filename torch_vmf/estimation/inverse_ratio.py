@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._autodiff import Normalizer, Term
-from .._autodiff.rule import Rule
+from .._autodiff import Normalizer, Rule, Term
 
 # The start is off by at most 7%, and each step squares that.
 _NEWTON_STEPS = 4

@@ -6,7 +6,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from .._autodiff.rule import Underivable
+from .._autodiff import Underivable
 from .._precision import result_dtype
 from .data import ArrayLike, as_points, as_weights
 from .quantile import f_quantile

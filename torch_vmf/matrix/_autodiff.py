@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autodiff.rule import Rule, Underivable
+from .._autodiff import Rule, Underivable
 from .._precision import precise
 from . import _ops
 

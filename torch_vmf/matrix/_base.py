@@ -8,11 +8,10 @@ from torch import Generator, Tensor
 from torch.distributions.constraints import Constraint, independent, real
 
 from .. import _validation
-from .._autodiff.draw import _seed
-from .._autodiff.rule import Underivable
+from .._autodiff import Underivable, new_seed
 from .._base import ManifoldDistribution
 from .._geometry import dot, expanded
-from .._precision import precise, result_dtype
+from .._precision import not_negative, precise, result_dtype
 from ..estimation.data import ArrayLike, as_tensor, as_weights
 from . import _ops
 from ._autodiff import Moments, Nearest
@@ -22,6 +21,7 @@ from .constraints import _Frames
 class MatrixDistribution(ManifoldDistribution):
     arg_constraints: ClassVar[dict[str, Constraint]] = {"natural": independent(real, 2)}  # type: ignore[misc]
     support: _Frames
+    _stored = ("_natural",)
 
     def __init__(self, natural: Tensor, validate_args: bool | None = None) -> None:
         self._check_matrices("natural", natural)
@@ -68,7 +68,7 @@ class MatrixDistribution(ManifoldDistribution):
         return self._per_entry(Nearest.apply(precise(self._natural), self.support.name))
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        natural, seed = precise(self._natural.detach()), _seed(self._natural, generator)
+        natural, seed = precise(self._natural.detach()), new_seed(self._natural, generator)
         return _ops.draw(self.support.name, natural, seed, list(shape)).to(self._natural.dtype)
 
     def _log_volume(self) -> float:
@@ -82,7 +82,7 @@ class MatrixDistribution(ManifoldDistribution):
     def _kl_to_uniform(self) -> Tensor:
         moments = self._moments()
         kl = _inner(moments.natural, moments.mean()) - moments.log_partition()
-        return _not_negative(kl).to(result_dtype(self._natural.dtype))
+        return not_negative(kl).to(result_dtype(self._natural.dtype))
 
     def _kl_to(self, other: Self) -> Tensor:
         if self._event_shape != other._event_shape:
@@ -95,7 +95,7 @@ class MatrixDistribution(ManifoldDistribution):
         p, q = self._moments(), other._moments()
         mean = p.mean()
         kl = _inner(p.natural, mean) - p.log_partition()
-        kl = _not_negative(kl - (_inner(q.natural, mean) - q.log_partition()))
+        kl = not_negative(kl - (_inner(q.natural, mean) - q.log_partition()))
         return expanded(kl.to(result_dtype(self._natural.dtype, other._natural.dtype)), shape)
 
     def _moments(self) -> Moments:
@@ -140,11 +140,6 @@ class MatrixDistribution(ManifoldDistribution):
 
 def _inner(first: Tensor, second: Tensor) -> Tensor:
     return dot(first.flatten(-2), second.flatten(-2))
-
-
-def _not_negative(kl: Tensor) -> Tensor:
-    """Rounding must not make a divergence negative, and a clamp would cut its slope."""
-    return kl - kl.detach().clamp(max=0)
 
 
 def _orthonormalized(frames: Tensor) -> Tensor:

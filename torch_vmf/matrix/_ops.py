@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from .._geometry import broadcast_shape
-from .._kernels.ops import _mapped_first
+from .._kernels.library import define, mapped_first
 from .._precision import precise_dtype
 from ._kernels import frames, rotations
 
 _KERNELS = {"frames": frames, "rotations": rotations}
-_library = torch.library.Library("torch_vmf", "FRAGMENT")
 
 
 def run(name: str, manifold: str, *matrices: Tensor, extras: tuple[Any, ...] = ()) -> Any:
@@ -43,14 +42,6 @@ def _kernel_device(like: Tensor) -> torch.device:
     return like.device if precise_dtype(like.device) == torch.float64 else torch.device("cpu")
 
 
-def _define(schema: str, kernel: Callable, fake: Callable, vmap: Callable) -> Any:
-    name = _library.define(f"matrix_{schema}")
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"torch_vmf::{name}", fake, lib=_library)
-    torch.library.register_vmap(f"torch_vmf::{name}", vmap, lib=_library)
-    return getattr(torch.ops.torch_vmf, name).default
-
-
 def _fake_matrix(manifold: str, *matrices: Tensor) -> Tensor:
     return matrices[0].new_empty(functools.reduce(broadcast_shape, [m.shape for m in matrices]))
 
@@ -60,10 +51,11 @@ def _define_batched(name: str, signature: str, fake: Callable = _fake_matrix) ->
 
     def vmap(info: Any, axes: Any, manifold: str, *matrices: Tensor) -> Any:
         pairs = zip(matrices, axes[1:], strict=True)
-        result = op(manifold, *(_mapped_first(matrix, axis, 1) for matrix, axis in pairs))
+        result = op(manifold, *(mapped_first(matrix, axis, 1) for matrix, axis in pairs))
         return result, (0, 0) if isinstance(result, tuple) else 0
 
-    op = _define(f"{name}(str manifold, {signature}", functools.partial(run, name), fake, vmap)
+    schema = f"matrix_{name}(str manifold, {signature}"
+    op = define(schema, functools.partial(run, name), fake, vmap)
     return op
 
 
@@ -77,7 +69,7 @@ def _vmap_draw(
 ) -> Any:
     if axes[2] is None:  # randomness="same"
         return torch.stack([draw(manifold, one, seed, shape) for one in natural.unbind(axes[1])]), 0
-    natural = _mapped_first(natural, axes[1], 1, len(shape) + 2)
+    natural = mapped_first(natural, axes[1], 1, len(shape) + 2)
     return draw(manifold, natural, seed.sum(axes[2]), [info.batch_size, *shape]), 0
 
 
@@ -92,8 +84,8 @@ third_cumulant = _define_batched(
     "third_cumulant", "Tensor natural, Tensor first, Tensor second) -> Tensor"
 )
 fit = _define_batched("fit", "Tensor mean) -> Tensor")
-draw = _define(
-    "draw(str manifold, Tensor natural, Tensor seed, SymInt[] shape) -> Tensor",
+draw = define(
+    "matrix_draw(str manifold, Tensor natural, Tensor seed, SymInt[] shape) -> Tensor",
     _draw,
     lambda _, natural, seed, shape: natural.new_empty((*shape, *natural.shape[-2:])),
     _vmap_draw,

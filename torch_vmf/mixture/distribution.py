@@ -38,6 +38,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         "concentration": independent(nonnegative, 1),
     }
     has_rsample = False
+    _stored = "_logits", "_laws", "_shared"
     _component_law: ClassVar[type[VonMisesFisher]] = VonMisesFisher
     convergence: Convergence | None = None  # set by `fit`
 
