@@ -4,7 +4,7 @@ import statistics
 import timeit
 from collections.abc import Callable
 
-_ROUNDS = 5
+_ROUNDS = 25
 
 
 def median_seconds(functions: dict[str, Callable[[], object]], window: float) -> dict[str, float]:

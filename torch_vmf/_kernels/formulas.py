@@ -119,6 +119,21 @@ def quarter_angle_node(u: Real) -> tuple[Real, Real, Real]:
     return 2 * s * c, 2 * s * s, 4 * scale
 
 
+def relative_node(
+    u: Real, step: Real, growth: Real, shrinkage: Real, one: Real
+) -> tuple[Real, Real, Real]:
+    """The relative changes in sin(a) and 1 - cos(a), and da/du / 4, after a step in u = tan(a / 4).
+
+    Here growth = step / u and shrinkage = 2 step / (1 - u^2). Differences of `quarter_angle_node`
+    would carry a rounding error that the dimension multiplies, which float32 cannot afford. `one`
+    is 1 in the type of the others, since Numba widens float32 at a literal.
+    """
+    end = u + step
+    scale = one / (one + end * end)
+    s, c = growth * (one - u * end) * scale, shrinkage * (u + end) * scale  # of sin, cos(a / 2)
+    return s - c * (one + s), s * (one + one + s), scale
+
+
 def parameter_cotangent(
     drift: Real, sine: Real, versine: Real, grad_x: Real, grad_mu: Real, x_mu: Real
 ) -> Real:

@@ -113,11 +113,12 @@ def angle_drift(
     span = end / (1 + torch.sqrt(1 - end**2)) - start
 
     flux = torch.zeros_like(span)
+    rates = span, span / start, 2 * span / ((1 - start) * (1 + start))
     for node, weight in zip(nodes, weights, strict=True):
-        sine_growth, rise, stretch = _step_from(start, span * node)
-        log_density = (dim - 2) * torch.log1p(sine_growth) - k * rise
-        flux += weight * (gap - versine - rise) * torch.exp(log_density) * stretch
-    return (flux * span / sine).contiguous()
+        growth, rise, stretch = formulas.relative_node(start, *(rate * node for rate in rates), 1)
+        log_density = (dim - 2) * torch.log1p(growth) - k * versine * rise
+        flux += weight * (gap - versine - versine * rise) * torch.exp(log_density) * stretch
+    return (4 * flux * span / sine).contiguous()
 
 
 def draw_pullback(
@@ -169,19 +170,6 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
 def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
     pull = contract(precise(grad).unsqueeze(-1), unit(fixed), moved.shape)
     return across(pull, unit(moved)) / -length(moved)
-
-
-def _step_from(u: Tensor, step: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For a step in u = tan(a / 4): the relative growth of sin(a), the fall of cos(a), and da/du.
-
-    The changes are formed from the step itself. Differences of `formulas.quarter_angle_node` would
-    carry a rounding error that the dimension multiplies, which float32 cannot afford.
-    """
-    end = u + step
-    before, after = 1 / (1 + u * u), 1 / (1 + end * end)
-    s, s_change = 2 * u * before, 2 * step * (1 - u * end) * before * after  # s = sin(a / 2)
-    s_growth, c_growth = s_change / s, -2 * step * (u + end) * after / ((1 - u) * (1 + u))
-    return s_growth + c_growth * (1 + s_growth), 2 * s_change * (2 * s + s_change), 4 * after
 
 
 def _chunks(shape: torch.Size, rows: int) -> Iterator[tuple[int | slice, ...]]:

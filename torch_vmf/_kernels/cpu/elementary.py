@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 from ..formulas import Real
 from .launch import inlined
-from .memory import like, reinterpret
+from .memory import by_type, like, reinterpret
 
 _LOG_2 = math.log(2)
 
@@ -68,18 +68,33 @@ def log(x: Real) -> Real:
 
 
 @inlined
-def log1p(x: float) -> float:
-    rounded = 1 + x
-    return log(rounded) + (x - (rounded - 1)) / rounded
+def log1p(x: Real) -> Real:
+    mantissa, exponent = _split(like(x, 1) + x)
+    excess = x if exponent == 0 else mantissa - like(x, 1)
+    z = excess / (excess + like(x, 2))
+    return exponent * like(x, _LOG_2) + z * _atanh_series(z * z)
+
+
+@by_type
+def _reduce(x: Any) -> Any:
+    """2^n and n, for the integer n nearest to x. Adding `shift` leaves n in the low bits."""
+    real, integer = (np.float32, np.int32) if x == types.float32 else (np.float64, np.int64)
+    digits, bias = np.finfo(real).nmant, np.finfo(real).maxexp - 1
+    shift = real(1.5 * 2.0**digits)
+
+    def body(x: Any) -> Any:
+        bits = integer((reinterpret(x + shift, integer) + bias) << digits)
+        return reinterpret(bits, real), (x + shift) - shift
+
+    return body
 
 
 @inlined
-def exp(x: float) -> float:
-    """Relative error below (2 + |x|) eps, for x < 700. Nothing is less than exp(-700)."""
-    x = -700.0 if x < -700 else x
-    shifted = x * (1 / _LOG_2) + 1.5 * 2.0**52  # This rounds to an integer, held in the low bits.
-    power = reinterpret((reinterpret(shifted, np.int64) + 1023) << 52, np.float64)
-    return power * _exp_series(x - (shifted - 1.5 * 2.0**52) * _LOG_2)
+def exp(x: Real) -> Real:
+    """Relative error below (2 + |x|) eps, for |x| < 60. Nothing is less than exp(-60)."""
+    x = like(x, -60) if x < like(x, -60) else x
+    power, n = _reduce(x * like(x, 1 / _LOG_2))
+    return power * _exp_series(x - n * like(x, _LOG_2))
 
 
 @inlined

@@ -36,16 +36,24 @@ def reinterpret(typing: Any, value: Any, kind: Any) -> Any:
     return target(value, kind), generate
 
 
-@intrinsic
-def block_of(typing: Any, kind: Any) -> Any:
-    """Stack space for BLOCK values. The compiler knows that nothing overlaps it."""
-
+def _stack_block(scalar: Any, argument: Any) -> Any:
     def generate(context: Any, builder: Any, *_: Any) -> Any:
-        space = cgutils.alloca_once(builder, context.get_value_type(kind.instance_type), BLOCK)
+        space = cgutils.alloca_once(builder, context.get_value_type(scalar), BLOCK)
         space.align = 64
         return space
 
-    return types.CPointer(kind.instance_type)(kind), generate
+    return types.CPointer(scalar)(argument), generate
+
+
+@intrinsic
+def block_of(typing: Any, kind: Any) -> Any:
+    """Stack space for BLOCK values. The compiler knows that nothing overlaps it."""
+    return _stack_block(kind.instance_type, kind)
+
+
+@intrinsic
+def block_like(typing: Any, model: Any) -> Any:
+    return _stack_block(model, model)
 
 
 @intrinsic

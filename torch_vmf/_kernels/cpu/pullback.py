@@ -10,7 +10,7 @@ from ..._geometry import is_pairwise
 from ..._precision import cast
 from .. import formulas, portable
 from ..formulas import Source
-from .drift import fill_drifts, packed_rule
+from .drift import fill_drifts, packed_rules
 from .launch import Kernel, inlined, reduction
 from .memory import BLOCK, Pointer, advance, block_of, find_rows, read_parameters, rows, scalars
 
@@ -39,7 +39,7 @@ def draw_pullback(
         *rows(loc, shape),
         *scalars(parameter),
         half_tangent.contiguous(),
-        packed_rule(dim, sample.dtype),
+        *packed_rules(dim, sample.dtype),
         source,
         needs_parameter,
         dim,
@@ -91,6 +91,7 @@ def _draw_pullback(
     parameter_layout: Pointer,
     half_tangent: Pointer,
     rule: Pointer,
+    debye: Pointer,
     source: int,
     needs_parameter: int,
     dim: int,
@@ -117,7 +118,7 @@ def _draw_pullback(
             drift[i] = 1.0
         if source == Source.CONCENTRATION.value:
             read_parameters(k, parameter, parameter_layout, first, count)
-            fill_drifts(drift, advance(half_tangent, first), k, dim, rule, count)
+            fill_drifts(drift, advance(half_tangent, first), k, dim, rule, debye, count)
         for i in range(count):
             sine, versine = _sine_and_versine(half_tangent[first + i])
             out_k[first + i] = _parameter_cotangent(
