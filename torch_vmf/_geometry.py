@@ -114,10 +114,9 @@ def dot(first: Tensor, second: Tensor) -> Tensor:
     return contract(first, second, (*shape, 1)).squeeze(-1)
 
 
-def is_pairwise(first: Tensor, second: Tensor) -> bool:
-    """Whether broadcasting these rows against each other repeats the rows of both."""
-    pairs = broadcast_shape(first.shape[:-1], second.shape[:-1]).numel()
-    return pairs * first.shape[-1] > max(first.numel(), second.numel())
+def is_pairwise(first: torch.Size, second: torch.Size) -> bool:
+    """Whether broadcasting vectors of these shapes against each other repeats the rows of both."""
+    return broadcast_shape(first, second).numel() > max(first.numel(), second.numel())
 
 
 def polar(vector: Tensor, shortest: float = 0.0) -> tuple[Tensor, Tensor]:

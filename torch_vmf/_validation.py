@@ -4,7 +4,6 @@ Types, shapes and devices are always checked. Values are checked only when valid
 reading them waits for the device.
 """
 
-import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -68,9 +67,10 @@ def as_sample_shape(sample_shape: Sequence[int]) -> torch.Size:
 def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
     """A floating tensor as it is. Numbers and integers get `dtype`, or float32 at least."""
     if isinstance(value, Tensor):
+        if value.dtype in FLOAT_DTYPES:
+            return value
         if value.is_floating_point() or value.is_complex():
             check_dtype(name, value.dtype)
-            return value
         return value.to(result_dtype(dtype))
     if not isinstance(value, (numbers.Real, torch.SymFloat, torch.SymInt)):
         raise ValueError(f"{name} must be a torch.Tensor or a number, not {type(value).__name__}")
@@ -103,7 +103,7 @@ def check_parameters(loc: Tensor, concentration: Tensor) -> None:
     if not has_values(loc):
         return
     k = concentration.detach()
-    in_range = (k >= 0) & (k < math.inf)
+    in_range = k.clamp(0, torch.finfo(k.dtype).max) == k
     if torch._is_all_true(sphere.check(loc.detach())) & torch._is_all_true(in_range):
         return
     check_directions("loc", loc)

@@ -32,7 +32,8 @@ class _Sphere(Constraint):
     event_dim = 1
 
     def check(self, value: Tensor) -> Tensor:
-        return (torch.linalg.vector_norm(value, dim=-1) - 1).abs() <= UNIT_LENGTH_TOLERANCE
+        length = torch.linalg.vector_norm(value, dim=-1)
+        return length.clamp(1 - UNIT_LENGTH_TOLERANCE, 1 + UNIT_LENGTH_TOLERANCE) == length
 
     def __reduce__(self) -> str:
         return "sphere"  # Copies and pickles come back as the one instance.

@@ -5,12 +5,15 @@ direction moves the sample by the smallest rotation. Neither is a finite differe
 """
 
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from .._geometry import across, expanded, polar, row_dot, unit
 from .._kernels import ops, portable
+from .._kernels.backends import backend_for
 from .._kernels.formulas import Source
 from .._precision import cast, precise, widened
 from .._validation import check_generator
@@ -73,18 +76,20 @@ class Draw(Rule):
         sample: Tensor,
         half_tangent: Tensor,
     ) -> tuple[Tensor | None, Tensor | None]:
-        args = grad, sample, loc, concentration, half_tangent
-        if backend := ops.fused_pullbacks(*args):
-            grad_loc, grad_k = backend.draw_pullback(*args, _CONCENTRATION, needs[1])
-        else:
-            # The pullback is unbiased at every `loc`, so its own derivative through the sample is
-            # too. Only the drift's derivative in the concentration is missing.
-            drift = None
-            if needs[1]:
-                guard = 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
-                drift = _drift(concentration, half_tangent, sample) + guard
-            grad_loc, grad_k = portable.draw_cotangents(grad, sample, loc, half_tangent, drift)
+        # The pullback is unbiased at every `loc`, so its own derivative through the sample is too.
+        # Only the drift's derivative in the concentration is missing.
+        drift = None
+        if needs[1]:
+            guard = 0 * Underivable.apply(concentration, _NO_SECOND_DERIVATIVE)
+            drift = _drift(concentration, half_tangent, sample) + guard
+        grad_loc, grad_k = portable.draw_cotangents(grad, sample, loc, half_tangent, drift)
         return grad_loc if needs[0] else None, grad_k
+
+    @classmethod
+    def fused_pullback(cls, *args: Any) -> tuple[Tensor | None, Tensor | None]:
+        grad, needs, loc, k, _, _, sample, half_tangent = args
+        pull = backend_for(grad).draw_pullback
+        return pull(grad, sample, loc, k, half_tangent, _CONCENTRATION, needs[1])
 
 
 class DrawNatural(Rule):
@@ -144,8 +149,12 @@ class Place(Rule):
         generator: Generator | None,
         sample: Tensor,
         _: Tensor,
+        backend: ModuleType = portable,
     ) -> tuple[Tensor | None, Tensor | None]:
         args = grad, sample, loc, half_tangent, half_tangent
-        backend = ops.fused_pullbacks(*args) or portable
         grad_loc, grad_log = backend.draw_pullback(*args, _HALF_TANGENT, needs[1])
         return grad_loc if needs[0] else None, None if grad_log is None else grad_log / half_tangent
+
+    @classmethod
+    def fused_pullback(cls, *args: Any) -> tuple[Tensor | None, Tensor | None]:
+        return cls.pullback(*args, backend=backend_for(args[0]))  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """The normaliser's terms as differentiable functions: each one's derivative is made of others."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from .._kernels import ops
 from .._kernels.formulas import Term
 from .._precision import precise_dtype
-from .rule import Rule, is_differentiated
+from .rule import Rule
 
 # The terms whose derivative is another term: in k, and in k^2 / 2.
 _DERIVATIVES: tuple[dict[int, Term], dict[int, Term]] = (
@@ -84,6 +85,10 @@ class NormalizerTerm(Rule):
         row = _DERIVATIVES[squared].get(term)
         if row is None:
             return (grad * Normalizer(argument, dim, squared=squared).composite_derivative(term),)
-        if is_differentiated(argument):
-            return (grad * NormalizerTerm.apply(argument, table, int(row), dim, squared),)
-        return (grad * table[row],)
+        return (grad * NormalizerTerm.apply(argument, table, int(row), dim, squared),)
+
+    @classmethod
+    def fused_pullback(cls, *args: Any) -> tuple[Tensor]:
+        grad, _, _, table, term, _, squared = args
+        row = _DERIVATIVES[squared].get(term)
+        return cls.pullback(*args) if row is None else (grad * table[int(row)],)

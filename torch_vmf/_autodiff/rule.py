@@ -44,6 +44,11 @@ class Rule:
         raise NotImplementedError
 
     @classmethod
+    def fused_pullback(cls, *args: Any) -> Sequence[Tensor | None]:
+        """`pullback` where it is neither traced, mapped nor differentiated: kernels may run."""
+        return cls.pullback(*args)
+
+    @classmethod
     def apply(cls, *args: Any) -> Any:
         tensors = args[: cls.tensors]
         if is_plain(*tensors):
@@ -71,34 +76,38 @@ class Rule:
 def _functions(rule: type[Rule]) -> tuple[type[Function], type[Function]]:
     """The rule as two autograd Functions: a cheap one, and one that transforms accept."""
 
+    count, keeps_outputs = rule.tensors, rule.keeps_outputs
+
     def save(ctx: Any, args: tuple[Any, ...], output: Any) -> tuple[Tensor, ...]:
-        saved = args[: rule.tensors] + (output if rule.keeps_outputs else ())
-        ctx.constants = args[rule.tensors :]
+        saved = args[:count] + output if keeps_outputs else args[:count]
+        ctx.constants = args[count:]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        if rule.keeps_outputs:
+        if keeps_outputs:
             ctx.mark_non_differentiable(*output[1:])
         return saved
 
-    def pull(ctx: Any, grad: Tensor, needs: Sequence[bool], saved: Sequence[Tensor]) -> Any:
-        inputs, outputs = saved[: rule.tensors], saved[rule.tensors :]
-        return rule.pullback(grad, needs, *inputs, *ctx.constants, *outputs)
-
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> Any:
-        needs = ctx.needs_input_grad
-        grads = () if grad is None else pull(ctx, grad, needs, ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor | None, *_: Any, pullback: Any = rule.pullback) -> Any:
+        needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+        if grad is None:
+            return (None,) * len(needs)
+        grads = pullback(grad, needs, *saved[:count], *ctx.constants, *saved[count:])
         return *grads, *[None] * (len(needs) - len(grads))
 
-    def forward_saving(ctx: Any, *args: Any) -> Any:
+    def eager_forward(ctx: Any, *args: Any) -> Any:
         output = rule.forward(*args)
         save(ctx, args, output)
         return output
 
+    def eager_backward(ctx: Any, grad: Any, *_: Any) -> Any:
+        fused = not torch.is_grad_enabled() and is_plain(grad)
+        return backward(ctx, grad, pullback=rule.fused_pullback if fused else rule.pullback)
+
     def setup_context(ctx: Any, args: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_forward(*save(ctx, args, output))
-        result = output[0] if rule.keeps_outputs else output
+        result = output[0] if keeps_outputs else output
         ctx.result = result.shape, result.dtype, result.device
-        ctx.extras = len(output) - 1 if rule.keeps_outputs else 0
+        ctx.extras = len(output) - 1 if keeps_outputs else 0
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         needs = [tangent is not None for tangent in tangents]
@@ -106,7 +115,9 @@ def _functions(rule: type[Rule]) -> tuple[type[Function], type[Function]]:
         shape, dtype, device = ctx.result
 
         def linear(grad: Tensor) -> list[Tensor]:
-            grads = pull(ctx, grad, needs, primals)
+            grads: Any = rule.pullback(
+                grad, needs, *primals[:count], *ctx.constants, *primals[count:]
+            )
             wanted = [grad for grad, need in zip(grads, needs, strict=False) if need]
             return [g.sum_to_size(t.shape).to(t.dtype) for g, t in zip(wanted, given, strict=True)]
 
@@ -124,7 +135,7 @@ def _functions(rule: type[Rule]) -> tuple[type[Function], type[Function]]:
         return type(rule.__name__, (Function,), body | {"generate_vmap_rule": generate_vmap_rule})
 
     return (
-        function(False, forward=forward_saving, backward=backward),
+        function(False, forward=eager_forward, backward=eager_backward),
         function(
             True, forward=rule.forward, setup_context=setup_context, backward=backward, jvp=jvp
         ),

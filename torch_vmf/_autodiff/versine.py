@@ -1,10 +1,13 @@
 """The differentiable versine."""
 
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
 from .._kernels import ops, portable
+from .._kernels.backends import backend_for
 from .rule import Rule
 
 
@@ -22,10 +25,18 @@ class Versine(Rule):
 
     @staticmethod
     def pullback(
-        grad: Tensor, needs: Sequence[bool], first: Tensor, second: Tensor
+        grad: Tensor,
+        needs: Sequence[bool],
+        first: Tensor,
+        second: Tensor,
+        backend: ModuleType = portable,
     ) -> tuple[Tensor | None, Tensor | None]:
-        pull = (ops.fused_pullbacks(grad, first, second) or portable).versine_pullback
+        pull = backend.versine_pullback
         return (
             pull(grad, first, second) if needs[0] else None,
             pull(grad, second, first) if needs[1] else None,
         )
+
+    @classmethod
+    def fused_pullback(cls, *args: Any) -> tuple[Tensor | None, Tensor | None]:
+        return cls.pullback(*args, backend=backend_for(args[0]))  # type: ignore[misc]

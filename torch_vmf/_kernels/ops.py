@@ -6,13 +6,19 @@ small kernel.
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Generator, Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _has_storage,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from .._geometry import broadcast_shape
 from .._precision import precise_dtype, result_dtype
@@ -26,15 +32,15 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def is_plain(*tensors: Tensor) -> bool:
     """Whether these tensors are just their memory, and nothing traces or transforms the call."""
     if (
-        torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
+        is_dynamo_compiling()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
         or forward_ad._current_level >= 0
     ):
         return False
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+        if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor):
             return False
         if tensor.is_meta or tensor.is_neg():
             return False
@@ -92,14 +98,6 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
     if is_plain(first, second):
         return backend_for(first).versine(first, second)
     return torch.ops.torch_vmf.versine(first, second)
-
-
-def fused_pullbacks(*tensors: Tensor) -> ModuleType | None:
-    """The back end whose `draw_pullback` and `versine_pullback` can run this backward pass.
-
-    There is none if the pass is being traced, mapped or differentiated again.
-    """
-    return backend_for(tensors[0]) if not torch.is_grad_enabled() and is_plain(*tensors) else None
 
 
 def _gamma(alpha: Tensor, seed: Tensor, generator: Generator | None) -> Tensor:

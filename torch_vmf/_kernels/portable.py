@@ -113,9 +113,10 @@ def angle_drift(
     span = end / (1 + torch.sqrt(1 - end**2)) - start
 
     flux = torch.zeros_like(span)
-    rates = span, span / start, 2 * span / ((1 - start) * (1 + start))
+    rates = torch.stack([span, span / start, 2 * span / ((1 - start) * (1 + start))])
     for node, weight in zip(nodes, weights, strict=True):
-        growth, rise, stretch = formulas.relative_node(start, *(rate * node for rate in rates), 1)
+        steps = rates * node
+        growth, rise, stretch = formulas.relative_node(start, steps[0], steps[1], steps[2], 1)
         log_density = (dim - 2) * torch.log1p(growth) - k * versine * rise
         flux += weight * (gap - versine - versine * rise) * torch.exp(log_density) * stretch
     return (4 * flux * span / sine).contiguous()
@@ -160,7 +161,7 @@ def draw_cotangents(
 def versine(first: Tensor, second: Tensor) -> Tensor:
     dtype = result_dtype(first.dtype, second.dtype)
     first, second = unit(first), unit(second)
-    if is_pairwise(first, second):
+    if is_pairwise(first.shape, second.shape):
         result = dot(first, second).neg_().add_(1).clamp_(0, 2)
     else:
         result = (first - second).square_().sum(-1) / 2

@@ -11,21 +11,28 @@ from ..._precision import least_square, result_dtype
 from .. import formulas
 from ..formulas import Source
 from .elementary import exp, hypot, log, sin_cos
-from .launch import Kernel, inlined, loop, reduction
+from .launch import Kernel, Launch, cached_plan, inlined, loop, reduction
+from .layout import (
+    HUGE_BYTES,
+    Form,
+    ask_for_huge_pages,
+    dense,
+    find_rows,
+    form,
+    read_parameters,
+    rows,
+    scalars,
+)
 from .memory import (
     BLOCK,
     Pointer,
     advance,
     allocate,
     block_of,
-    find_rows,
     like,
     load,
     narrowed,
-    read_parameters,
     release,
-    rows,
-    scalars,
     squared_length,
 )
 from .random import fill_normal, philox, uniform
@@ -45,28 +52,31 @@ def draw(
     source: int,
     keep_angle: bool,
 ) -> tuple[Tensor, Tensor]:
-    shape, dim = parameter.shape, loc.shape[-1]
-    out = loc.new_empty((*shape, dim))
-    angles = loc.new_empty(shape if keep_angle else 0, dtype=torch.float64)
+    loc = dense(loc)
+    launch, shape, angle_shape, is_huge = _plan(form(loc), form(parameter), source, keep_angle)
+    out, angles = loc.new_empty(shape), loc.new_empty(angle_shape, dtype=torch.float64)
+    if is_huge:
+        ask_for_huge_pages(out)
+    launch(out, angles, loc, parameter, seed)
+    return out, angles
+
+
+@cached_plan
+def _plan(
+    loc: Form, parameter: Form, source: int, keep_angle: bool
+) -> tuple[Launch, Any, Any, bool]:
+    shape, dim, dtype = parameter.shape, loc.shape[-1], loc.dtype
     # Blocks are what threads share. Their size depends on `dim` alone, so the samples do too.
-    block = min(BLOCK, max(1, 32 * _TILE // dim))
-    total = shape.numel()
-    _draw(
+    block, total = min(BLOCK, max(1, 32 * _TILE // dim)), shape.numel()
+    launch = _draw.plan(
         -(-total // block),
         block * (dim + 15),
-        out,
-        angles,
-        keep_angle,
-        source,
-        *rows(loc, shape),
-        *scalars(parameter),
-        seed,
-        total,
-        dim,
-        block,
-        16 // result_dtype(loc.dtype).itemsize,
+        (dtype, torch.float64, dtype, parameter.dtype, torch.int64),
+        *(rows(loc, shape), scalars(parameter), keep_angle, source, total, dim, block),
+        16 // result_dtype(dtype).itemsize,
     )
-    return out, angles
+    is_huge = total * dim * dtype.itemsize >= HUGE_BYTES
+    return launch, (*shape, dim), shape if keep_angle else 0, is_huge
 
 
 @Kernel
@@ -75,13 +85,13 @@ def _draw(
     stop: int,
     out: Pointer,
     angles: Pointer,
+    loc: Pointer,
+    parameter: Pointer,
+    seed: Pointer,
+    loc_layout: Pointer,
+    parameter_layout: Pointer,
     keep_angle: int,
     source: int,
-    loc: Pointer,
-    loc_layout: Pointer,
-    parameter: Pointer,
-    parameter_layout: Pointer,
-    seed: Pointer,
     total: int,
     dim: int,
     block: int,

@@ -11,7 +11,12 @@ from .. import formulas
 from ..quadrature import quadrature
 from .elementary import exp, log1p
 from .launch import Kernel, constant, inlined, loop
-from .memory import BLOCK, Pointer, advance, block_like, block_of, like, read_parameters, scalars
+from .layout import (
+    form,
+    read_parameters,
+    scalars,
+)
+from .memory import BLOCK, Pointer, advance, block_like, block_of, like
 from .normalizer import fill_gaps, packed_expansion
 
 _EPS = 2.0**-52
@@ -24,11 +29,10 @@ _relative_node = inlined(formulas.relative_node)
 def angle_drift(
     concentration: Tensor, half_tangent: Tensor, dim: int, dtype: torch.dtype
 ) -> Tensor:
-    drift = half_tangent.new_empty(half_tangent.shape)
-    rules = packed_rules(dim, dtype)
-    _angle_drift(
-        drift.numel(), 30, drift, half_tangent.contiguous(), *scalars(concentration), dim, *rules
-    )
+    drift, k = half_tangent.new_empty(half_tangent.shape), form(concentration)
+    dtypes, rules = (drift.dtype, drift.dtype, k.dtype), packed_rules(dim, dtype)
+    launch = _angle_drift.plan(drift.numel(), 30, dtypes, scalars(k), dim, *rules)
+    launch(drift, half_tangent.contiguous(), concentration)
     return drift
 
 

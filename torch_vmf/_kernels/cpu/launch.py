@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,6 @@ reduction = numba.njit(**{**_HELPER, "fastmath": {"contract", "reassoc", "nsz"}}
 FLOAT16, BFLOAT16 = types.uint16, types.int16
 _ARGUMENT_TYPES = {
     int: (types.int64, ctypes.c_int64),
-    float: (types.float64, ctypes.c_double),
     torch.int64: (types.CPointer(types.int64), ctypes.c_void_p),
     torch.float64: (types.CPointer(types.float64), ctypes.c_void_p),
     torch.float32: (types.CPointer(types.float32), ctypes.c_void_p),
@@ -39,44 +38,48 @@ _ARGUMENT_TYPES = {
 
 _NANOSECONDS_PER_THREAD = 150_000  # Waking a thread for less work than this gains nothing.
 
+Launch = Callable[..., None]
+cached_plan = functools.lru_cache(maxsize=256)
+_address = Tensor.data_ptr
+
 
 class Kernel:
-    """A function `(start, stop, *args)` that handles one range of a job's items.
+    """A function `(start, stop, *pointers, *constants)` that handles one range of a job's items.
 
-    Arguments not annotated `int` or `float` are tensors, and arrive as pointers. Only the variants
-    that are called get compiled. Numba's own threading layers are each unsafe under fork or under
-    threads, so ranges go to a plain thread pool, with the GIL released.
+    Only the variants that are called get compiled. Numba's own threading layers are each unsafe
+    under fork or under threads, so ranges go to a plain thread pool, with the GIL released.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         # Numba names its disk cache after the function, and misses changes to what that calls.
         function.__qualname__ += f"_{_source_digest()}"
         self._function = function
-        self._kinds = list(function.__annotations__.values())[2:-1]
-        self._tensors = [i for i, kind in enumerate(self._kinds) if kind not in (int, float)]
-        self._variants: dict[tuple[torch.dtype, ...], tuple[Any, Any]] = {}
+        self._variants: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
-    def __call__(self, items: int, nanoseconds_each: float, *args: Any) -> None:
+    def plan(
+        self, items: int, nanoseconds_each: float, dtypes: Sequence[torch.dtype], *constants: Any
+    ) -> Launch:
+        """A function that runs the job on tensors of these dtypes. Constants are ints or tensors.
+
+        A small job takes less time than working out its arguments, so callers cache their plans.
+        """
         if not items:
-            return
-        values, dtypes = list(args), tuple([args[i].dtype for i in self._tensors])
-        for i in self._tensors:
-            values[i] = args[i].data_ptr()
-        run, _ = self._variants.get(dtypes) or self._compile(dtypes)
-        worthwhile = int(items * nanoseconds_each / _NANOSECONDS_PER_THREAD)
-        if worthwhile < 2 or (threads := min(worthwhile, items, torch.get_num_threads())) < 2:
-            run(0, items, *values)
-            return
+            return lambda *tensors: None
+        kinds = (*dtypes, *(value.dtype if torch.is_tensor(value) else int for value in constants))
+        run, _ = self._variants.get(kinds) or self._compile(kinds)
+        fixed = [value.data_ptr() if torch.is_tensor(value) else value for value in constants]
+        worthwhile = min(items, int(items * nanoseconds_each / _NANOSECONDS_PER_THREAD))
 
-        # Holding `args` keeps an interrupt from freeing tensors under a running thread.
-        def run_range(start: int, stop: int, held: Any = args) -> None:
-            run(start, stop, *values)
+        # Holding the tensors keeps an interrupt from freeing them under a running thread.
+        def launch(*tensors: Tensor, held: Any = constants) -> None:
+            if worthwhile < 2 or (threads := min(worthwhile, torch.get_num_threads())) < 2:
+                return run(0, items, *map(_address, tensors), *fixed)
+            job = lambda *ends, held=held: run(*ends, *map(_address, tensors), *fixed)
+            return _share(job, items, threads)
 
-        _share(run_range, items, threads)
+        return launch
 
-    def _compile(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, Any]:
-        given = dict(zip(self._tensors, dtypes, strict=True))
-        kinds = [given.get(i, kind) for i, kind in enumerate(self._kinds)]
+    def _compile(self, kinds: tuple[Any, ...]) -> tuple[Any, Any]:
         numba_types, c_types = zip(*(_ARGUMENT_TYPES[k] for k in (int, int, *kinds)), strict=True)
         signature = types.void(*numba_types)
         try:
@@ -84,7 +87,7 @@ class Kernel:
         except (RuntimeError, OSError):  # There is nowhere to write the cache.
             compiled = numba.cfunc(signature, **_OPTIONS)(self._function)
         run = ctypes.CFUNCTYPE(None, *c_types)(compiled.address)
-        return self._variants.setdefault(dtypes, (run, compiled))
+        return self._variants.setdefault(kinds, (run, compiled))
 
 
 def constant(values: Any, dtype: Any = np.float64) -> Tensor:

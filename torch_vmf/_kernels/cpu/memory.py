@@ -1,17 +1,14 @@
-"""How kernels reach memory: pointers, scratch space, 16-bit floats and broadcast rows."""
+"""How kernels reach memory: pointers, scratch space and 16-bit floats."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload
-from torch import Tensor
 
-from .launch import BFLOAT16, FLOAT16, constant, inlined, loop, reduction
+from .launch import BFLOAT16, FLOAT16, inlined, reduction
 
 Pointer = Any
 
@@ -147,56 +144,3 @@ def squared_length(row: Pointer, dim: int) -> Any:
         entry = np.float64(load(row, j))
         total += entry * entry
     return total
-
-
-def scalars(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The tensor, and the layout from which `find_rows` locates its entries."""
-    return tensor, _layout(tensor.shape, tensor.shape, tensor.stride())
-
-
-def rows(tensor: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
-    """The tensor with dense rows, and the layout of those rows when broadcast to `shape`."""
-    if tensor.stride(-1) != 1:
-        tensor = tensor.contiguous()
-    return tensor, _layout(shape, tensor.shape[:-1], tensor.stride()[:-1])
-
-
-@functools.lru_cache(maxsize=1024)
-def _layout(shape: torch.Size, sizes: torch.Size, strides: tuple[int, ...]) -> Tensor:
-    """The number of axes, then each one's size and stride, innermost first and merged if even."""
-    axes: list[int] = []
-    for axis in range(-1, -len(shape) - 1, -1):
-        stride = strides[axis] if axis >= -len(sizes) and sizes[axis] != 1 else 0
-        if axes and stride == axes[-2] * axes[-1]:
-            axes[-2] *= shape[axis]
-        elif shape[axis] != 1:
-            axes += [shape[axis], stride]
-    axes = axes or [1, 0]
-    return constant([len(axes) // 2, *axes], np.int64)
-
-
-@loop
-def find_rows(offsets: Pointer, layout: Pointer, first: int, count: int) -> None:
-    """Write the offsets, in elements, of `count` rows from row `first` on."""
-    size, stride = layout[1], layout[2]
-    outer, inner = first // size, first % size
-    done = 0
-    while done < count:
-        base, rest = inner * stride, outer
-        for axis in range(1, layout[0]):
-            base += rest % layout[2 * axis + 1] * layout[2 * axis + 2]
-            rest //= layout[2 * axis + 1]
-        run = min(size - inner, count - done)
-        for i in range(run):
-            offsets[done + i] = base + i * stride
-        done, outer, inner = done + run, outer + 1, 0
-
-
-@loop
-def read_parameters(k: Pointer, source: Pointer, layout: Pointer, first: int, count: int) -> None:
-    """Copy a block of parameters to `k`, with NaN for those outside [0, inf)."""
-    offsets = block_of(np.int64)
-    find_rows(offsets, layout, first, count)
-    for i in range(count):
-        value = load(source, offsets[i])
-        k[i] = value if 0 <= value < np.inf else np.nan

@@ -11,8 +11,14 @@ from .. import formulas
 from ..debye import expansion
 from ..formulas import Term
 from .elementary import hypot, log, log1p
-from .launch import Kernel, constant, inlined
-from .memory import BLOCK, Pointer, advance, block_of, read_parameters, scalars
+from .launch import Kernel, Launch, cached_plan, constant, inlined
+from .layout import (
+    Form,
+    form,
+    read_parameters,
+    scalars,
+)
+from .memory import BLOCK, Pointer, advance, block_of
 
 _ROWS = len(Term)
 _UNROLL = 4
@@ -23,10 +29,19 @@ _recur_down = inlined(formulas.recur_down)
 
 
 def normalizer(concentration: Tensor, dim: float, dtype: torch.dtype) -> Tensor:
-    table = concentration.new_empty((_ROWS, *concentration.shape), dtype=dtype)
-    total = concentration.numel()
-    _normalizer(total, 15, table, total, *scalars(concentration), packed_expansion(dim, dtype))
+    launch, shape = _plan(form(concentration), dim, dtype)
+    table = concentration.new_empty(shape, dtype=dtype)
+    launch(table, concentration)
     return table
+
+
+@cached_plan
+def _plan(k: Form, dim: float, dtype: torch.dtype) -> tuple[Launch, tuple[int, ...]]:
+    total, debye = k.shape.numel(), packed_expansion(dim, dtype)
+    return _normalizer.plan(total, 15, (dtype, k.dtype), scalars(k), total, debye), (
+        _ROWS,
+        *k.shape,
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,9 +92,9 @@ def _normalizer(
     start: int,
     stop: int,
     table: Pointer,
-    total: int,
     concentration: Pointer,
     layout: Pointer,
+    total: int,
     debye: Pointer,
 ) -> None:
     k, w, quotient = block_of(np.float64), block_of(np.float64), block_of(np.float64)

@@ -4,15 +4,27 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..._geometry import is_pairwise
+from ..._geometry import broadcast_shape, is_pairwise
 from ..._precision import cast
 from .. import formulas, portable
 from ..formulas import Source
 from .drift import fill_drifts, packed_rules
-from .launch import Kernel, inlined, reduction
-from .memory import BLOCK, Pointer, advance, block_of, find_rows, read_parameters, rows, scalars
+from .launch import Kernel, Launch, cached_plan, inlined, reduction
+from .layout import (
+    Form,
+    dense,
+    find_rows,
+    form,
+    read_parameters,
+    rows,
+    scalars,
+)
+from .memory import BLOCK, Pointer, advance, block_of
+
+_CACHED = 2**15  # elements: a block of rows is read twice
 
 _sine_and_versine = inlined(formulas.sine_and_versine)
 _parameter_cotangent = inlined(formulas.parameter_cotangent)
@@ -27,41 +39,52 @@ def draw_pullback(
     source: int,
     needs_parameter: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    shape, dim = half_tangent.shape, loc.shape[-1]
-    grad_loc, grad_k = sample.new_empty(sample.shape), sample.new_empty(shape)
-    _draw_pullback(
-        shape.numel(),
-        dim / 2 + 40,
-        grad_loc,
-        grad_k,
-        *rows(grad, shape),
-        sample.contiguous(),
-        *rows(loc, shape),
-        *scalars(parameter),
-        half_tangent.contiguous(),
-        *packed_rules(dim, sample.dtype),
-        source,
-        needs_parameter,
-        dim,
-    )
+    grad, sample, loc = dense(grad), sample.contiguous(), dense(loc)
+    forms = form(grad), form(loc), form(parameter)
+    launch = _plan_draw(*forms, sample.dtype, half_tangent.dtype, source, needs_parameter)
+    grad_loc, grad_k = torch.empty_like(sample), sample.new_empty(parameter.shape)
+    launch(grad_loc, grad_k, grad, sample, loc, parameter, half_tangent.contiguous())
     return grad_loc, grad_k if needs_parameter else None
 
 
 def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
-    if is_pairwise(moved, fixed):
+    moved, fixed = dense(cast(moved, grad.dtype)), dense(cast(fixed, grad.dtype))
+    if (plan := _plan_versine(form(moved), form(fixed))) is None:
         return portable.versine_pullback(grad, moved, fixed)
-    shape, dim = grad.shape, moved.shape[-1]
-    out = grad.new_empty((*shape, dim))
-    _versine_pullback(
+    launch, shape = plan
+    out = grad.new_empty(shape)
+    launch(out, grad.contiguous(), moved, fixed)
+    return out if shape == moved.shape else out.sum_to_size(moved.shape)
+
+
+@cached_plan
+def _plan_draw(
+    grad: Form,
+    loc: Form,
+    parameter: Form,
+    dtype: torch.dtype,
+    angle_dtype: torch.dtype,
+    source: int,
+    needs_parameter: bool,
+) -> Launch:
+    shape, dim = parameter.shape, loc.shape[-1]
+    return _draw_pullback.plan(
         shape.numel(),
-        dim / 2 + 10,
-        out,
-        grad.contiguous(),
-        *rows(cast(moved, grad.dtype), shape),
-        *rows(cast(fixed, grad.dtype), shape),
-        dim,
+        dim / 2 + 30,
+        (dtype, dtype, grad.dtype, dtype, loc.dtype, parameter.dtype, angle_dtype),
+        *(rows(grad, shape), rows(loc, shape), scalars(parameter), *packed_rules(dim, dtype)),
+        *(source, needs_parameter, dim),
     )
-    return out.sum_to_size(moved.shape)
+
+
+@cached_plan
+def _plan_versine(moved: Form, fixed: Form) -> tuple[Launch, tuple[int, ...]] | None:
+    if is_pairwise(moved.shape, fixed.shape):
+        return None
+    shape, dim = broadcast_shape(moved.shape[:-1], fixed.shape[:-1]), moved.shape[-1]
+    constants = rows(moved, shape), rows(fixed, shape), dim
+    launch = _versine_pullback.plan(shape.numel(), dim / 2 + 10, [moved.dtype] * 4, *constants)
+    return launch, (*shape, dim)
 
 
 @reduction
@@ -83,13 +106,13 @@ def _draw_pullback(
     out_loc: Pointer,
     out_k: Pointer,
     grad: Pointer,
-    grad_layout: Pointer,
     sample: Pointer,
     loc: Pointer,
-    loc_layout: Pointer,
     parameter: Pointer,
-    parameter_layout: Pointer,
     half_tangent: Pointer,
+    grad_layout: Pointer,
+    loc_layout: Pointer,
+    parameter_layout: Pointer,
     rule: Pointer,
     debye: Pointer,
     source: int,
@@ -98,18 +121,26 @@ def _draw_pullback(
 ) -> None:
     grad_offsets, loc_offsets = block_of(np.int64), block_of(np.int64)
     grad_x, grad_mu, x_mu = block_of(np.float64), block_of(np.float64), block_of(np.float64)
-    k, drift = block_of(np.float64), block_of(np.float64)
-    for first in range(start, stop, BLOCK):
-        count = min(BLOCK, stop - first)
+    k, drift, scale = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    block = min(BLOCK, max(1, _CACHED // dim))
+    for first in range(start, stop, block):
+        count = min(block, stop - first)
         find_rows(grad_offsets, grad_layout, first, count)
         find_rows(loc_offsets, loc_layout, first, count)
         for i in range(count):
             g, x = advance(grad, grad_offsets[i]), advance(sample, (first + i) * dim)
-            grad_x[i], grad_loc, x_loc, loc_loc = _draw_sums(
-                g, x, advance(loc, loc_offsets[i]), dim
+            centre = advance(loc, loc_offsets[i])
+            grad_x[i], grad_mu[i], x_mu[i], scale[i] = _draw_sums(g, x, centre, dim)
+        for i in range(count):
+            scale[i] = 1 / math.sqrt(scale[i])
+            grad_mu[i], x_mu[i] = grad_mu[i] * scale[i], x_mu[i] * scale[i]
+        for i in range(count):
+            g, x = advance(grad, grad_offsets[i]), advance(sample, (first + i) * dim)
+            out, a, b = (
+                advance(out_loc, (first + i) * dim),
+                x_mu[i] * scale[i],
+                grad_mu[i] * scale[i],
             )
-            grad_mu[i], x_mu[i] = grad_loc / math.sqrt(loc_loc), x_loc / math.sqrt(loc_loc)
-            out, a, b = advance(out_loc, (first + i) * dim), x_loc / loc_loc, grad_loc / loc_loc
             for j in range(dim):
                 out[j] = a * g[j] - b * x[j]
         if not needs_parameter:
@@ -144,8 +175,8 @@ def _versine_pullback(
     out: Pointer,
     grad: Pointer,
     moved: Pointer,
-    moved_layout: Pointer,
     fixed: Pointer,
+    moved_layout: Pointer,
     fixed_layout: Pointer,
     dim: int,
 ) -> None:

@@ -9,8 +9,15 @@ from torch import Tensor
 
 from ..._geometry import as_matrices, broadcast_shape, is_pairwise
 from ..._precision import cast, result_dtype
-from .launch import Kernel, reduction
-from .memory import BLOCK, Pointer, advance, block_of, find_rows, like, rows, squared_length
+from .launch import Kernel, Launch, cached_plan, reduction
+from .layout import (
+    Form,
+    dense,
+    find_rows,
+    form,
+    rows,
+)
+from .memory import BLOCK, Pointer, advance, block_of, like, squared_length
 
 # A product's cosine is off by some eps, which the concentration then multiplies. Beyond about 45
 # degrees, rounding the inputs does as much.
@@ -19,13 +26,22 @@ _NEAR = 0.3
 
 def versine(first: Tensor, second: Tensor) -> Tensor:
     dtype = result_dtype(first.dtype, second.dtype)
-    first, second = cast(first, dtype), cast(second, dtype)
-    shape, dim = broadcast_shape(first.shape[:-1], second.shape[:-1]), first.shape[-1]
-    if is_pairwise(first, second):
+    first, second = dense(cast(first, dtype)), dense(cast(second, dtype))
+    launch, shape = _plan(form(first), form(second))
+    if launch is None:
         return _pairwise(first, second, shape)
     out = first.new_empty(shape)
-    _paired(out.numel(), dim / 2 + 5, out, *rows(first, shape), *rows(second, shape), dim)
+    launch(out, first, second)
     return out
+
+
+@cached_plan
+def _plan(first: Form, second: Form) -> tuple[Launch | None, torch.Size]:
+    shape, dim = broadcast_shape(first.shape[:-1], second.shape[:-1]), first.shape[-1]
+    if is_pairwise(first.shape, second.shape):
+        return None, shape
+    constants = rows(first, shape), rows(second, shape), dim
+    return _paired.plan(shape.numel(), dim / 2 + 5, [first.dtype] * 3, *constants), shape
 
 
 def _pairwise(first: Tensor, second: Tensor, shape: torch.Size) -> Tensor:
@@ -39,8 +55,11 @@ def _pairwise(first: Tensor, second: Tensor, shape: torch.Size) -> Tensor:
     out = first.new_empty((batch, n, m))
     torch.bmm(first, second.mT, out=out)  # Autocast leaves `out=` calls alone.
     scales = second.new_empty((batch, m), dtype=torch.float64)
-    _inverse_lengths(batch * m, dim / 4, scales, second, dim)
-    _from_products(batch * n, (dim + m) / 4, out, first, second, scales, n, m, dim)
+    _inverse_lengths.plan(batch * m, dim / 4, (scales.dtype, out.dtype), dim)(scales, second)
+    launch = _from_products.plan(
+        batch * n, (dim + m) / 4, [*[out.dtype] * 3, scales.dtype], n, m, dim
+    )
+    launch(out, first, second, scales)
     return restore(out).squeeze(-1).to(dtype).contiguous()
 
 
@@ -60,8 +79,8 @@ def _paired(
     stop: int,
     out: Pointer,
     first: Pointer,
-    first_layout: Pointer,
     second: Pointer,
+    first_layout: Pointer,
     second_layout: Pointer,
     dim: int,
 ) -> None:

@@ -47,7 +47,7 @@ def draw_pullback(
 
 
 def versine_pullback(grad: Tensor, moved: Tensor, fixed: Tensor) -> Tensor:
-    if is_pairwise(moved, fixed):
+    if is_pairwise(moved.shape, fixed.shape):
         return portable.versine_pullback(grad, moved, fixed)
     shape, total, dim = grad.shape, grad.numel(), moved.shape[-1]
     out = grad.new_empty((*shape, dim))

@@ -23,7 +23,7 @@ def versine(first: Tensor, second: Tensor) -> Tensor:
     total = out.numel()
     (x, x_layout), (y, y_layout) = rows(first, shape), rows(second, shape)
     tile = tile_for(total, dim, 16)
-    if is_pairwise(first, second):
+    if is_pairwise(first.shape, second.shape):
         cosines = dot(unit(first.detach()), unit(second.detach())).contiguous()
         constants = _LARGEST_COSINE[out.dtype], min(tile.rows, _PAIRS), dim
         tile = Tile(_PAIRS, tile.columns, tile.warps)
