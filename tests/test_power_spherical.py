@@ -11,7 +11,7 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._autodiff import draw_log_gamma
+from torch_vmf._autodiff.gamma import LogGamma
 
 
 def exact_peak_and_kl(dim, kappa):
@@ -76,9 +76,10 @@ def test_samples(dim, kappa, dtype, backend):
 
 
 @pytest.mark.parametrize("alpha", [0.5, 0.8, 3.0, 40.0, 1e4, 1e8])
-def test_a_gamma_variate_keeps_its_quantile(alpha):
+@pytest.mark.parametrize("fine", [True, False])
+def test_a_gamma_variate_keeps_its_quantile(alpha, fine):
     shape = torch.full((2000,), alpha, dtype=torch.float64, requires_grad=True)
-    log_variate = draw_log_gamma(shape, None)
+    log_variate = LogGamma.apply(shape, torch.distributions.Gamma(shape, 1).sample(), fine)
     (slope,) = torch.autograd.grad(log_variate.sum(), shape)
     step, variate = 1e-4 * alpha**0.5, log_variate.detach().exp().numpy()
     mass = stats.gamma.cdf(variate, alpha)

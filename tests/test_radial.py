@@ -14,7 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._angle.quantile import _PIECES, _interpolate
+from torch_vmf._angle.quantile import _interpolate
 
 BUILDERS = {
     "vmf": tv.VonMisesFisher,
@@ -132,7 +132,7 @@ def test_samples_pass_their_own_cdf(dim, name, count, dtype):
 @pytest.mark.parametrize(("dim", "kappa"), [(2, 0.0), (3, 9.0), (128, 50.0), (4096, 1e7)])
 def test_the_interpolation_behind_large_draws(dim, kappa):
     law, u = tv.VonMisesFisher(truth.directions(dim), kappa), torch.rand(5000, dtype=torch.float64)
-    y = _interpolate(law._table().refined(_PIECES), u)
+    y = _interpolate(law._table(), u)
     assert (law.angle.cdf(2 * y.exp().atan()) - u).abs().max() < 1e-7
 
 

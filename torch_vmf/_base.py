@@ -130,6 +130,6 @@ class SphericalDistribution(ManifoldDistribution):
 
     def _joint_shape(self, other: "SphericalDistribution") -> torch.Size:
         """The batch shape of a divergence from this law, p, to another, q."""
-        if self.dim != other.dim:
+        if self._event_shape != other._event_shape:
             raise ValueError(f"p has dimension {self.dim}, but q has dimension {other.dim}")
         return _validation.joint_shape("p and q", self._batch_shape, other._batch_shape)

@@ -30,7 +30,7 @@ def least_square(dtype: torch.dtype) -> float:
 
 
 def precise(tensor: Tensor) -> Tensor:
-    return tensor.to(precise_dtype(tensor.device))
+    return cast(tensor, precise_dtype(tensor.device))
 
 
 def in_range(concentration: Tensor) -> Tensor:

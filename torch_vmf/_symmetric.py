@@ -135,6 +135,10 @@ class DirectedDistribution(SymmetricDistribution):
     def _dtype(self) -> torch.dtype:
         return result_dtype(self._vector.dtype, self._concentration.dtype)
 
+    def _polar(self, shortest: float = 0.0) -> tuple[Tensor, Tensor]:
+        """Directions, of any length, and concentrations. `shortest` is for natural parameters."""
+        return self._vector, self._concentration
+
     def _rows(self) -> Tensor:
         return precise(self._concentration.detach())
 

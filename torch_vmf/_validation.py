@@ -78,7 +78,7 @@ def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device |
 
 
 def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size:
-    if not torch.jit.is_tracing() and first == second:
+    if not second or (not torch.jit.is_tracing() and first == second):
         return first
     try:
         return broadcast_shape(first, second)

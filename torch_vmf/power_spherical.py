@@ -1,18 +1,17 @@
 """The power spherical distribution of De Cao and Aziz (2020)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Generator, Tensor
 from torch.nn.functional import logsigmoid
 
 from ._angle import Moments
-from ._autodiff import draw_log_gamma
-from ._precision import constant, in_range, precise
+from ._autodiff import Rule, draw_log_gamma_ratio
+from ._precision import in_range, precise
+from ._stirling import remainder
 from ._symmetric import DirectedDistribution
-
-# B_2n / (2n (2n - 1)), the coefficients of Stirling's series, which is exact from 12 up.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
 class PowerSpherical(DirectedDistribution):
@@ -45,23 +44,10 @@ class PowerSpherical(DirectedDistribution):
         return density.masked_fill(antipode & (k > 0), -math.inf).to(versine.dtype)
 
     def _log_mass(self) -> Tensor:
-        """log B(a + k, a) - log B(a, a), with the large terms of Stirling's formula cancelled."""
-        a, k = (self.dim - 1) / 2, in_range(self._concentration)
-        leading = (a - 0.5) * math.log(2) - (a + k - 0.5) * torch.log1p(a / (a + k))
-        return leading - a * torch.log1p(k / (2 * a)) + _stirling_terms(a, k)[0]
+        return PowerLogMass.apply(in_range(self._concentration), (self.dim - 1) / 2)
 
     def _precise_kl(self) -> Tensor:
-        """k M'(k) - M(k) for the log-mass M. Near 0 that cancels, and its Taylor series serves."""
-        a, k = (self.dim - 1) / 2, in_range(self._concentration)
-        remainder, slope = _stirling_terms(a, k)
-        closed = (2 * a - 0.5) * torch.log1p(k / (2 * a)) - (a - 0.5) * torch.log1p(k / a)
-        closed = closed - (k / (a + k)) * (a / 2) / (2 * a + k) + k * slope - remainder
-
-        n = torch.arange(2, 21, dtype=torch.float64, device="cpu")
-        series = (1 - 1 / n) * (-a) ** n * (torch.special.zeta(n, a) - torch.special.zeta(n, 2 * a))
-        n, series = (t.to(k.dtype).to(k.device, non_blocking=True) for t in (n, series))
-        near_zero = (series * (k / a).clamp(max=0.25).unsqueeze(-1) ** n).sum(-1)
-        return torch.where(k < a / 8, near_zero, closed)
+        return PowerKL.apply(in_range(self._concentration), (self.dim - 1) / 2)
 
     def _moments(self) -> Moments:
         a, k = (self.dim - 1) / 2, in_range(self._concentration)
@@ -71,24 +57,58 @@ class PowerSpherical(DirectedDistribution):
 
     def _draw_y(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         a, k = (self.dim - 1) / 2, in_range(self._concentration)
-        # tan^2(theta / 2) is (1 - z) / z, a ratio of Gamma variates. NaN must not reach their loop.
-        shapes = torch.stack([k.new_full(shape, a), (a + k.nan_to_num(0)).expand(shape)])
-        first, second = draw_log_gamma(shapes, generator)
-        return (first - second) / 2 + 0 * k
+        # tan^2(theta / 2) is (1 - z) / z, a ratio of Gamma variates.
+        return draw_log_gamma_ratio(a, (a + k).expand(shape), self._sample_dtype, generator) / 2
 
 
-def _stirling_terms(a: float, k: Tensor) -> tuple[Tensor, Tensor]:
-    """S(a + k) - S(2a + k) - S(a) + S(2a), and its derivative in k.
+class PowerLogMass(Rule):
+    """M(k) = log B(a + k, a) - log B(a, a), with the large terms of Stirling's cancelled."""
 
-    S(x) = lgamma(x) - (x - 1/2) log x + x - log(2 pi) / 2 is the remainder of Stirling's formula.
-    """
-    x = torch.stack([a + k, 2 * a + k, torch.full_like(k, a), torch.full_like(k, 2 * a)])
-    shifts = max(0, math.ceil(12 - a))
-    low = x.unsqueeze(-1) + torch.arange(shifts, device=k.device)
-    step = torch.log1p(1 / low)
-    value = ((low + 0.5) * step - 1).sum(-1)
-    slope = (step - (1 / low + 1 / (low + 1)) / 2).sum(-1)
-    powers = 1 + 2 * torch.arange(len(_STIRLING), device=k.device)
-    terms = constant(_STIRLING, k) * (x + shifts).unsqueeze(-1) ** -powers
-    value, slope = value + terms.sum(-1), slope - (powers * terms).sum(-1) / (x + shifts)
-    return value[0] - value[1] - value[2] + value[3], slope[0] - slope[1]
+    tensors = 1
+
+    @staticmethod
+    def forward(k: Tensor, a: float) -> Tensor:
+        leading = (a - 0.5) * math.log(2) - (a + k - 0.5) * torch.log1p(a / (a + k))
+        return leading - a * torch.log1p(k / (2 * a)) + _remainder_change(k, a)
+
+    @staticmethod
+    def pullback(grad: Tensor, needs: Sequence[bool], k: Tensor, a: float) -> tuple[Tensor]:
+        slope = -torch.log1p(a / (a + k)) - a / 2 / (a + k) / (2 * a + k) + _remainders(k, a, 1)
+        return (grad * slope,)
+
+
+class PowerKL(Rule):
+    """k M'(k) - M(k). Near 0 that cancels, and its Taylor series serves."""
+
+    tensors = 1
+
+    @staticmethod
+    def forward(k: Tensor, a: float) -> Tensor:
+        closed = (2 * a - 0.5) * torch.log1p(k / (2 * a)) - (a - 0.5) * torch.log1p(k / a)
+        closed = closed - (k / (a + k)) * (a / 2) / (2 * a + k)
+        closed = closed + k * _remainders(k, a, 1) - _remainder_change(k, a)
+
+        n = torch.arange(2, 21, dtype=torch.float64, device="cpu")
+        series = (1 - 1 / n) * (-a) ** n * (torch.special.zeta(n, a) - torch.special.zeta(n, 2 * a))
+        ratio = (k / a).clamp(max=0.25)
+        powers = ratio.unsqueeze(-1).expand(*k.shape, len(n)).cumprod(-1)
+        near_zero = ratio * (series.to(k.dtype).to(k.device, non_blocking=True) * powers).sum(-1)
+        return torch.where(k < a / 8, near_zero, closed)
+
+    @staticmethod
+    def pullback(grad: Tensor, needs: Sequence[bool], k: Tensor, a: float) -> tuple[Tensor]:
+        first, second = 1 / (a + k), 1 / (2 * a + k)
+        curvature = a * first * second * (1 + (first + second) / 2) + _remainders(k, a, 2)
+        return (grad * k * curvature,)
+
+
+def _remainders(k: Tensor, a: float, order: int) -> Tensor:
+    """A derivative of S(a + k) - S(2a + k)."""
+    first, second = remainder(torch.stack([a + k, 2 * a + k]), a, order)
+    return first - second
+
+
+def _remainder_change(k: Tensor, a: float) -> Tensor:
+    """S(a + k) - S(2a + k), less its value at k = 0."""
+    values = _remainders(torch.cat([k.new_zeros(1), k.flatten()]), a, 0)
+    return (values[1:] - values[0]).view(k.shape)

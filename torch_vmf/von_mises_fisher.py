@@ -8,7 +8,7 @@ from torch.distributions import register_kl
 
 from . import _validation
 from ._angle import Moments
-from ._autodiff import Normalizer, Term, draw, versine
+from ._autodiff import Normalizer, Term, draw, versine, vmf_divergence
 from ._base import SphericalDistribution
 from ._geometry import dot, expanded, polar, unit
 from ._precision import cast, in_range, not_negative, precise, result_dtype
@@ -175,25 +175,18 @@ def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
     _validation.check_same_device("p", p._vector, "q", q._vector)
     q_loc, q_k = q._polar(_SMOOTH_BELOW)
-    q_terms, q_k = Normalizer(q_k, q.dim), precise(q_k)
-
-    # The divergence if the directions agreed, in two forms that cancel at opposite ends.
+    p_loc, p_k = p._polar(_SMOOTH_BELOW)
+    apart = versine(cast(p_loc, dtype) if dtype == torch.float64 else p_loc, q_loc)
     if isinstance(p, VonMisesFisher):
-        p_loc, p_k = p._polar(_SMOOTH_BELOW)
-        p_terms, p_k = Normalizer(p_k, p.dim), precise(p_k)
-        mean = p_terms(Term.RATIO)
-        diffuse = (p_k - q_k) * mean + (q_terms(Term.LOG_PARTITION) - p_terms(Term.LOG_PARTITION))
-        tight = (q_k - p_k) * p_terms(Term.GAP) + (p_terms(Term.LOG_PEAK) - q_terms(Term.LOG_PEAK))
-    else:
-        p_loc, p_k, own = p._vector, p._concentration, p._precise_kl()
-        mean, gap, _, _ = p._moments()
-        diffuse = own - q_k * mean + q_terms(Term.LOG_PARTITION)
-        tight = own + q_k * gap - q_terms(Term.LOG_PEAK)
-    p_loc = cast(p_loc, dtype) if dtype == torch.float64 else p_loc
-    kl = torch.where(mean < 0.5, diffuse, tight) + q_k * mean * versine(p_loc, q_loc)
+        kl = vmf_divergence(p_k, q_k, apart, p.dim)
+    else:  # If the directions agreed, it would have these two forms, which cancel at opposite ends.
+        own, (mean, gap, _, _), terms = p._precise_kl(), p._moments(), Normalizer(q_k, q.dim)
+        diffuse = own - precise(q_k) * mean + terms(Term.LOG_PARTITION)
+        tight = own + precise(q_k) * gap - terms(Term.LOG_PEAK)
+        kl = not_negative(torch.where(mean < 0.5, diffuse, tight) + precise(q_k) * mean * apart)
 
     if q._natural or (isinstance(p, VonMisesFisher) and p._natural):
         smooth = p._precise_kl() + q._normalizer()(Term.LOG_PARTITION)
         smooth = smooth - dot(p._precise_mean(), q._precise_natural())
-        kl = torch.where((p_k < _SMOOTH_BELOW) | (q_k < _SMOOTH_BELOW), smooth, kl)
-    return expanded(not_negative(kl).to(dtype), shape)
+        kl = torch.where((p_k < _SMOOTH_BELOW) | (q_k < _SMOOTH_BELOW), not_negative(smooth), kl)
+    return expanded(cast(kl, dtype), shape)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._kernels.library import define, mapped_first
 
+_MANY_VALUES = 4096
+
 
 def look_up(table: Tensor, index: Tensor) -> Tensor:
     """Entries along the first axis of each row's table. Its rows broadcast against `index`."""
@@ -19,6 +21,8 @@ def look_up(table: Tensor, index: Tensor) -> Tensor:
 
 def _search(table: Tensor, values: Tensor) -> Tensor:
     """For each value, the last of its row's ascending entries below it, short of the very last."""
+    if table.is_cpu and table[0].numel() == 1 and values.numel() > _MANY_VALUES:
+        return _bisect(table.flatten(), values.flatten()).view(values.shape)
     sizes = [1] * (values.dim() + 1 - table.dim()) + list(table.shape[1:])
     own = [axis for axis, size in enumerate(sizes) if size != 1]
     order = own + [axis for axis in range(len(sizes)) if axis not in own]
@@ -28,6 +32,15 @@ def _search(table: Tensor, values: Tensor) -> Tensor:
         values.reshape(rows, values.shape[len(own) :].numel()).contiguous(),
     )
     return found.view(values.shape).permute([order.index(axis) for axis in range(len(order))])
+
+
+def _bisect(entries: Tensor, values: Tensor) -> Tensor:
+    """Without the branches that a CPU mispredicts in `searchsorted`."""
+    index, count = torch.zeros_like(values, dtype=torch.int32), len(entries) - 1
+    while half := count // 2:
+        index.add_(entries[half:].index_select(0, index) < values, alpha=half)
+        count -= half
+    return index.long()
 
 
 def _vmap_search(info: Any, axes: Any, table: Tensor, values: Tensor) -> tuple[Tensor, int]:

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from .._autodiff import differentiable_once, is_differentiated, is_free_to_read
 from .._geometry import broadcast_shape
+from .density import along_first
 from .lookup import look_up, search
 from .table import Table
 
@@ -36,7 +37,7 @@ def draw_y(table: Table, shape: torch.Size, generator: Generator | None) -> Tens
     if shape.numel() < _MANY_DRAWS * edges[0].numel():
         return quantile(table, u, 1 - u)
     with torch.no_grad():
-        y = _interpolate(table.refined(_PIECES), u).detach()
+        y = _interpolate(table, u).detach()
     if not is_differentiated(table.log_total):
         return y
     return _with_gradient(table, table.log_tails_at_edges(), y, torch.zeros_like(y), u > 0.5)
@@ -76,17 +77,19 @@ def _solve(table: Table, tails: Tensor, target: Tensor, upper: Tensor) -> Tensor
 
 def _interpolate(table: Table, u: Tensor) -> Tensor:
     """Invert the CDF on narrow panels by a rational quadratic, which is monotone at any slopes."""
-    masses = (table.log_masses - table.log_total).exp()
-    sums = torch.cat([torch.zeros_like(masses[:1]), masses.cumsum(0)])
+    cuts = torch.arange(2 * _PIECES, dtype=u.dtype, device=u.device) / (2 * _PIECES)
+    starts, ends = table.edges[:-1, None], table.edges[1:, None]
+    y = torch.lerp(starts, ends, along_first(cuts, table.edges.dim() - 1)).flatten(0, 1)
+    y = torch.cat([y, table.edges[-1:]])
+    edges, density = y[::2].contiguous(), table.log_density(y).exp()
+    width, left, right = edges.diff(dim=0), density[:-1:2], density[2::2]
+    average = (left + 4 * density[1::2] + right) / 6  # Simpson's rule
+    sums = torch.cat([torch.zeros_like(width[:1]), (average * width).cumsum(0)])
     sums = sums / sums[-1]
-    width, density = table.edges.diff(dim=0), table.log_density(table.edges).exp()
-    first, last = (
-        (masses / (end * width)).nan_to_num(1.0).clamp(max=1e6)
-        for end in (density[:-1], density[1:])
-    )
+    first, last = ((average / end).nan_to_num(1.0).clamp(max=1e6) for end in (left, right))
     panel = search(sums, u)
     share = (u - look_up(sums, panel)) / look_up(sums.diff(dim=0), panel)
     mixed = share * (1 - share)
     rise = torch.addcmul(share.square(), look_up(first, panel), mixed)
     run = 1 + look_up(first + last - 2, panel) * mixed
-    return torch.addcmul(look_up(table.edges, panel), look_up(width, panel), rise / run)
+    return torch.addcmul(look_up(edges, panel), look_up(width, panel), rise / run)

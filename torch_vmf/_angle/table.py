@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._autodiff import limit_derivatives
 from .._geometry import broadcast_shape
-from .density import Density, Profile, along_first, log_zero, plain_nodes, y_limit
+from .density import Density, Profile, log_zero, plain_nodes, y_limit
 from .lookup import look_up, search
 from .partition import Partition, partition
 
@@ -34,13 +34,6 @@ class Table:
         """`rows` has the shape that the profile's parameters broadcast to, in the precise dtype."""
         density = Density(profile, dim)
         return cls(density, partition(density, rows), far)
-
-    def refined(self, pieces: int) -> "Table":
-        cuts = torch.arange(pieces, dtype=self.edges.dtype, device=self.edges.device) / pieces
-        cuts = along_first(cuts, self.edges.dim() - 1)
-        inner = torch.lerp(self.edges[:-1, None], self.edges[1:, None], cuts).flatten(0, 1)
-        edges = torch.cat([inner, self.edges[-1:]])
-        return Table(self.density, Partition(edges, self.orders), self.far)
 
     def nodes(self) -> tuple[Tensor, Tensor]:
         """Nodes along the first axis, and the logs of their weights in dy."""

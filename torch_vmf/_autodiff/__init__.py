@@ -1,7 +1,8 @@
 """The ops with their derivatives. Each order of derivative is right, or raises."""
 
+from .divergence import vmf_divergence
 from .draw import draw, new_seed, place
-from .gamma import draw_log_gamma
+from .gamma import draw_log_gamma_ratio
 from .limits import differentiable_once, is_free_to_read, limit_derivatives
 from .normalizer import Normalizer, Term
 from .rule import Rule, Underivable, is_differentiated
@@ -14,11 +15,12 @@ __all__ = [
     "Underivable",
     "differentiable_once",
     "draw",
-    "draw_log_gamma",
+    "draw_log_gamma_ratio",
     "is_differentiated",
     "is_free_to_read",
     "limit_derivatives",
     "new_seed",
     "place",
     "versine",
+    "vmf_divergence",
 ]

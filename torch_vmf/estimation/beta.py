@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from .._stirling import remainder
+
+_LEAST = 1e-300  # of a and b
 _MOST_TERMS = 10_000  # At the mode it takes about 6 min(a, b)^(1/3), and fewer elsewhere.
 
 
@@ -34,15 +37,9 @@ def log_odds_density(a: Tensor, b: Tensor, log_odds: Tensor) -> Tensor:
         return power * torch.where(change.abs() < power / 2, torch.log1p(change / power), far)
 
     peak = torch.log(a * b / (2 * math.pi * total)) / 2
-    peak = peak + _stirling_error(total) - _stirling_error(a) - _stirling_error(b)
+    peak = peak + remainder(total, _LEAST) - remainder(a, _LEAST) - remainder(b, _LEAST)
     left = log_power(a, -shortfall, logsigmoid(log_odds))
     return peak + left + log_power(b, shortfall, logsigmoid(-log_odds))
-
-
-def _stirling_error(z: Tensor) -> Tensor:
-    direct = torch.lgamma(z) - (z - 0.5) * z.log() + z - math.log(2 * math.pi) / 2
-    w = z**-2
-    return torch.where(z < 20, direct, (1 / 12 - w * (1 / 360 - w * (1 / 1260 - w / 1680))) / z)
 
 
 def _continued_fraction(a: Tensor, b: Tensor, log_odds: Tensor) -> Tensor:

@@ -141,22 +141,31 @@ def _draw_half_tangents(
     """tan(theta / 2) by Wood's rejection step, in rounds over the rows still pending."""
     pending, rejected = block_of(np.int64), block_of(np.int64)
     b, proposal = block_of(np.float64), block_of(np.float64)
+    turn, q = block_of(np.float64), block_of(np.float64)
+    threshold, e = block_of(np.float64), block_of(np.float64)
     m = dim - 1.0
     for i in range(count):
         pending[i], b[i] = i, m / (2 * k[i] + hypot(m, 2 * k[i]))
     power = 2 / (dim - 2.0)  # inf at d = 2, where q is 0
     attempt = 0
     while count:
+        # Short loops overlap better in the processor than one long chain.
         for i in range(count):
             # The 128 bits are shared out as 52 for the turn, 40 for q and 36 for the threshold.
             one, two = philox(seed, first + pending[i], attempt)
-            sine, cosine = sin_cos((uniform(one) - 0.5) * (math.pi / 2))
+            turn[i], q[i] = uniform(one), uniform(two >> 24 << 24 | 1 << 23)
+            threshold[i] = uniform(two << 40 | (one & 0xFFF) << 28 | 1 << 27)
+        for i in range(count):
+            q[i], threshold[i] = power * log(q[i]), log(threshold[i])
+        for i in range(count):
+            q[i] = exp(q[i])
+        for i in range(count):
+            sine, cosine = sin_cos((turn[i] - 0.5) * (math.pi / 2))
             sine, cosine = (cosine + sine) * math.sqrt(0.5), (cosine - sine) * math.sqrt(0.5)
-            q = exp(power * log(uniform(two >> 24 << 24 | 1 << 23)))
-            square, e = _wood_proposal(b[i], q, math.sqrt(abs(1 - q)), sine, cosine)
-            threshold = uniform(two << 40 | (one & 0xFFF) << 28 | 1 << 27)
-            proposal[i] = math.sqrt(square)
-            rejected[i] = log(threshold) >= m * (log(1 + e) - e)  # NaN passes, and stays NaN
+            proposal[i], e[i] = _wood_proposal(b[i], q[i], math.sqrt(abs(1 - q[i])), sine, cosine)
+        for i in range(count):
+            proposal[i] = math.sqrt(proposal[i])
+            rejected[i] = threshold[i] >= m * (log(1 + e[i]) - e[i])  # NaN passes, and stays NaN
         left = 0
         for i in range(count):
             out[pending[i]] = proposal[i]

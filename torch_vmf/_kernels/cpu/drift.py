@@ -78,6 +78,7 @@ def fill_drifts(
     depth, nodes, one = rule[0], int(rule[1]), like(rule[0], 1)
     origin, span, growth = block_like(one), block_like(one), block_like(one)
     shrinkage, decay = block_like(one), block_like(one)
+    change, rise, stretch = block_like(one), block_like(one), block_like(one)
     mass, moment = block_like(one), block_like(one)
     for i in range(count):
         k[i] = concentration[i]
@@ -104,12 +105,16 @@ def fill_drifts(
         mass[i], moment[i] = 0, 0
     for n in range(nodes):
         node, weight, power = rule[2 + n], rule[2 + nodes + n], like(one, dim - 2)
+        # Three short loops overlap better in the processor than one long chain.
         for i in range(count):
-            change, rise, stretch = _relative_node(
+            change[i], rise[i], stretch[i] = _relative_node(
                 origin[i], span[i] * node, growth[i] * node, shrinkage[i] * node, one
             )
-            density = weight * stretch * exp(power * log1p(change) - decay[i] * rise)
+        for i in range(count):
+            change[i] = power * log1p(change[i]) - decay[i] * rise[i]
+        for i in range(count):
+            density = weight * stretch[i] * exp(change[i])
             mass[i] += density
-            moment[i] += density * rise
+            moment[i] += density * rise[i]
     for i in range(count):
         drift[i] = factor[i] * ((gap[i] - versine[i]) * mass[i] - versine[i] * moment[i])

@@ -103,6 +103,7 @@ def _normalizer(
     slope, bend = block_of(np.float64), block_of(np.float64)
     partition, peak = block_of(np.float64), block_of(np.float64)
     ratio, gap, kl_slope = block_of(np.float64), block_of(np.float64), block_of(np.float64)
+    stretch, rest = block_of(np.float64), block_of(np.float64)
     v, steps = debye[0], int(debye[1])
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
@@ -120,12 +121,17 @@ def _normalizer(
                 shrink[i] *= (2 * v + w[i]) * spread[i] * fraction
         for i in range(count):
             ratio[i], gap[i] = _ratio_and_gap(v - steps, k[i], spread[i], excess[i])
-            r, diffuse = v + w[i], ratio[i] < 0.5
-            stretch = log1p(w[i] * (0.5 / v))
-            rest = log1p(w[i] * (1 / v)) / 2 - log1p(-w[i] / r * quotient[i])
-            recurred = log1p(growth[i]) if diffuse else log(shrink[i])
-            log_partition = w[i] - v * stretch - rest + recurred
-            log_peak = v * (k[i] + w[i]) / (r + k[i]) + (v - steps) * stretch + rest + recurred
+            stretch[i], quotient[i] = log1p(w[i] * (0.5 / v)), -w[i] / (v + w[i]) * quotient[i]
+        for i in range(count):
+            rest[i] = log1p(w[i] * (1 / v)) / 2 - log1p(quotient[i])
+        for i in range(count):
+            growth[i] = log1p(growth[i]) if ratio[i] < 0.5 else log(shrink[i])
+        for i in range(count):
+            r, diffuse, recurred = v + w[i], ratio[i] < 0.5, growth[i]
+            log_partition = w[i] - v * stretch[i] - rest[i] + recurred
+            log_peak = (
+                v * (k[i] + w[i]) / (r + k[i]) + (v - steps) * stretch[i] + rest[i] + recurred
+            )
             partition[i] = log_partition if diffuse else k[i] - log_peak
             peak[i] = k[i] - log_partition if diffuse else log_peak
             kl[i] = k[i] * ratio[i] - log_partition if diffuse else log_peak - k[i] * gap[i]
