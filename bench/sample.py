@@ -1,5 +1,6 @@
 """`sample` in each dtype, with parameters for each row, on threads, and for the other laws."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -39,13 +40,17 @@ def results(quick: bool) -> Iterator[Result]:
         yield compare("parameters in every row", dim, {"every row": each, "shared": shared})
         threaded = {f"{n} thread(s)": partial(_on_threads, n, shared) for n in (2, cores, 1)}
         yield compare("threads", dim, threaded)
-        if dim >= 128:
-            laws = {
-                "Saw": tv.Saw(loc[0], KAPPA, logsigmoid),
-                "PowerSpherical": tv.PowerSpherical(loc[0], KAPPA),
-            }
-            others = {name: partial(law.sample, (rows,)) for name, law in laws.items()}
-            yield compare("other laws", dim, others | {"VonMisesFisher": shared})
+
+    for size, dim in itertools.product((elements, 4 * elements), (128, 512, 4096)):
+        loc = normalize(torch.randn(dim), dim=-1)
+        laws = {
+            "Saw": tv.Saw(loc, KAPPA, logsigmoid),
+            "PowerSpherical": tv.PowerSpherical(loc, KAPPA),
+            "VonMisesFisher": tv.VonMisesFisher(loc, KAPPA),
+        }
+        draws = {name: partial(law.sample, (size // dim,)) for name, law in laws.items()}
+        case = f"2^{size.bit_length() - 1} elements, d={dim}"
+        yield Result("other laws", case, median_seconds(draws, 2 * window))
 
 
 def _on_threads(threads: int, function: Callable) -> None:

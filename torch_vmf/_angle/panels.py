@@ -4,6 +4,7 @@ Panels are a tensor (4, count, *rows) of starts, ends, log masses and log errors
 ops, or the compiler would trace their arithmetic anew in every round.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -51,33 +52,42 @@ def _split(panels: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 def _examine(pieces: Tensor, profile: Tensor, dim: int) -> Tensor:
     """Panels from starts and ends, by the Chebyshev coefficients of the density on each."""
     start, end = pieces
-    degree = torch.arange(_DEGREE + 1, dtype=start.dtype, device=start.device)
-    angle, halves = degree * (math.pi / _DEGREE), 1 - (degree % _DEGREE == 0) / 2
-    transform = torch.cos(degree[:, None] * angle) * halves * halves[:, None] * (2 / _DEGREE)
+    transform, integrals, curvature, points = _chebyshev(start.dtype, start.device, start.dim())
 
     def coefficients(values: Tensor) -> Tensor:
         out = values.new_empty(len(values), start.numel())  # Autocast leaves `out=` calls alone.
         return torch.mm(transform, values.flatten(1), out=out).view(values.shape)
 
-    uniform = log_uniform(torch.lerp(start, end, chebyshev_points(start)), dim)
+    uniform = log_uniform(torch.lerp(start, end, points), dim)
     profile = profile.clamp(min=log_zero(start.dtype))
-    top = (profile + uniform).amax(0)
-    logs = (profile + uniform - top).clamp(min=-1e30)
+    logs = profile + uniform
+    top = logs.amax(0)
+    logs = (logs - top).clamp(min=-1e30)
     values = logs.exp()
     series, width = coefficients(values), end - start
-    integrals = torch.where(degree % 2 == 0, 1 / (1 - degree.square()), 0)
-    mass = (along_first(integrals, start.dim()) * series).sum(0)
+    mass = (integrals * series).sum(0)
 
     # Splitting does not mend rounding, which grows with the terms that cancel in the log-density.
     noise = 4 * torch.finfo(top.dtype).eps * (values * (profile.abs() + uniform.abs() + 1)).amax(0)
     error = (series[-2:].abs().sum(0) - noise.clamp(max=1e-2)).clamp(min=0)
     # A narrow peak can hide between the nodes. Its height is bounded by the curvature of the
     # log-density and, since the profile never rises, by the slope of the sine's term.
-    curvature = along_first(degree.square() * (degree > 1) / 64, start.dim())
     hidden = (curvature * coefficients(logs).abs()).sum(0)
     hidden = torch.minimum(hidden, (dim - 1) * width / 10)
     mass, error = top + (mass * width).log(), top + hidden + (error * width).log()
     return torch.stack([start, end, mass, error]).contiguous()
+
+
+@functools.cache
+def _chebyshev(dtype: torch.dtype, device: torch.device, rank: int) -> tuple[Tensor, ...]:
+    """The map from values to coefficients, each polynomial's mean and curvature, and the points."""
+    degree = torch.arange(_DEGREE + 1, dtype=dtype, device=device)
+    angle, halves = degree * (math.pi / _DEGREE), 1 - (degree % _DEGREE == 0) / 2
+    transform = torch.cos(degree[:, None] * angle) * halves * halves[:, None] * (2 / _DEGREE)
+    means = torch.where(degree % 2 == 0, 1 / (1 - degree.square()), 0)
+    curvature = degree.square() * (degree > 1) / 64
+    points = chebyshev_points(degree.new_empty([1] * rank))
+    return transform, along_first(means, rank), along_first(curvature, rank), points
 
 
 def _fake_split(panels: Tensor, dim: int) -> tuple[Tensor, Tensor]:
