@@ -11,11 +11,7 @@ from .. import formulas
 from ..quadrature import quadrature
 from .elementary import exp, log1p
 from .launch import Kernel, constant, inlined, loop
-from .layout import (
-    form,
-    read_parameters,
-    scalars,
-)
+from .layout import form, read_parameters, scalars
 from .memory import BLOCK, Pointer, advance, block_like, block_of, like
 from .normalizer import fill_gaps, packed_expansion
 

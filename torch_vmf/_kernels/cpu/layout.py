@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ def rows(form: Form, shape: torch.Size) -> Tensor:
 
 def ask_for_huge_pages(tensor: Tensor) -> None:
     """As NumPy does for its arrays. Faulting in small pages takes longer than a draw into them."""
-    if sys.platform == "linux":
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         size = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)

@@ -12,12 +12,7 @@ from ..debye import expansion
 from ..formulas import Term
 from .elementary import hypot, log, log1p
 from .launch import Kernel, Launch, cached_plan, constant, inlined
-from .layout import (
-    Form,
-    form,
-    read_parameters,
-    scalars,
-)
+from .layout import Form, form, read_parameters, scalars
 from .memory import BLOCK, Pointer, advance, block_of
 
 _ROWS = len(Term)

@@ -13,15 +13,7 @@ from .. import formulas, portable
 from ..formulas import Source
 from .drift import fill_drifts, packed_rules
 from .launch import Kernel, Launch, cached_plan, inlined, reduction
-from .layout import (
-    Form,
-    dense,
-    find_rows,
-    form,
-    read_parameters,
-    rows,
-    scalars,
-)
+from .layout import Form, dense, find_rows, form, read_parameters, rows, scalars
 from .memory import BLOCK, Pointer, advance, block_of
 
 _CACHED = 2**15  # elements: a block of rows is read twice

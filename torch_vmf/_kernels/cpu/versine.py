@@ -10,13 +10,7 @@ from torch import Tensor
 from ..._geometry import as_matrices, broadcast_shape, is_pairwise
 from ..._precision import cast, result_dtype
 from .launch import Kernel, Launch, cached_plan, reduction
-from .layout import (
-    Form,
-    dense,
-    find_rows,
-    form,
-    rows,
-)
+from .layout import Form, dense, find_rows, form, rows
 from .memory import BLOCK, Pointer, advance, block_of, like, squared_length
 
 # A product's cosine is off by some eps, which the concentration then multiplies. Beyond about 45
