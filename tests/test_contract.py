@@ -411,3 +411,12 @@ def test_the_default_device_and_dtype_do_not_matter(entry):
     with torch.device("meta"):
         actual = value_and_gradients(function, *args)
     assert_close(actual, value_and_gradients(function, *args))
+
+
+def test_gradients_that_have_no_memory(learnable):
+    """The derivative of `sgn` is a tensor of zeros with a null pointer."""
+    args = inputs(learnable, 3, requires_grad=True)
+    law = learnable.build(*args)
+    x = draw(law)
+    for gradient in torch.autograd.grad(x.sgn().sum() + law.log_prob(x).sgn().sum(), args):
+        assert not gradient.any()

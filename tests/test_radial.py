@@ -204,3 +204,22 @@ def test_batches_copies_and_transforms():
 def test_bad_values(call, message):
     with pytest.raises(ValueError, match=message):
         call(tv.VonMisesFisher(truth.directions(2, 3), 1.0))
+
+
+@pytest.mark.parametrize("law", [tv.VonMisesFisher, tv.PowerSpherical])
+def test_samples_that_round_to_an_end_have_finite_gradients(law):
+    k = torch.tensor(1e6, requires_grad=True)
+    radial = law(torch.eye(3)[0], k).radial
+    t = radial.rsample((2000,))
+    assert (t == 1).any()
+    (slope,) = torch.autograd.grad(radial.log_prob(t).mean() + radial.cdf(t).mean(), k)
+    assert (k * slope).item() == pytest.approx(1, abs=0.05)  # The entropy is 1 - log k.
+
+
+def test_beyond_the_range_of_the_quadrature():
+    logit, far = tv.dot_product_laws(3, dtype=torch.float64).logit, -torch.tensor([1300, 1500, 1e4])
+    assert_close(logit.log_cdf(far), far.double())  # a logistic law
+    assert_close(logit.log_survival(-far), far.double())
+    # At the antipode the density of t goes as (1 + t) ** (k + (d - 3) / 2).
+    for dim, k, expected in [(3, 1e-3, -math.inf), (2, 0.4, math.inf), (2, 0.6, -math.inf)]:
+        assert tv.PowerSpherical(truth.directions(dim), k).radial.log_prob(-1) == expected

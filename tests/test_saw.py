@@ -186,3 +186,41 @@ def test_bad_concentrations_spoil_only_their_own_row_without_validation(build):
     draws = (law.sample((count,)).movedim(1, 0) for count in (1, 600))
     for result in (*draws, law.entropy(), law.log_prob(law.loc), law.angle.icdf(0.3)):
         assert result[:3].isnan().all() and result[3].isfinite().all()
+
+
+@pytest.mark.parametrize("kappa", [1e6, 1e9, 1e11])
+def test_gradients_in_a_large_concentration(kappa):
+    """At d = 3 the density at the mode is k / (2 pi), and an angle shrinks as k^(-1/2)."""
+    loc, k = truth.directions(3), double(kappa).requires_grad_()
+    law = tv.Saw(loc, k, identity)
+    for value, power in [(law.log_prob(loc), 1), (law.angle.rsample((50,)).log().mean(), -0.5)]:
+        assert (kappa * torch.autograd.grad(value, k)[0]).item() == pytest.approx(power, rel=5e-3)
+
+
+@pytest.mark.parametrize("drop", [math.inf, 1.0])
+def test_a_jump_in_a_light_tail(drop):
+    loc, k = truth.directions(200), double(20.0).requires_grad_()
+    radial = tv.Saw(loc, k, lambda u: u - torch.where(u > -10, 0, drop)).radial
+    mass = lambda *ends: mp.quad(
+        lambda t: mp.exp(20 * t) * (1 - t * t) ** 98.5, mp.linspace(*ends, 30)
+    )
+    with mp.workdps(20):
+        below = mp.exp(-drop) * mass(-0.8, -0.5)
+        exact = mp.log((below + mass(-0.5, -0.495)) / (below + mass(-0.5, 0.9)))
+    assert radial.log_cdf(-0.495).item() == pytest.approx(float(exact), abs=1e-8)
+    with pytest.raises(NotImplementedError, match="smoother log_g"):
+        radial.log_cdf(-0.495).backward()
+
+
+@pytest.mark.parametrize("name", ["logistic", "zero below 1", "kinked"])
+def test_tails_of_a_continuous_g_have_gradients(name):
+    tail = lambda k: tv.Saw(truth.directions(40), k, FUNCTIONS[name][0]).radial.log_cdf(0.36)
+    assert torch.autograd.gradcheck(tail, double(3.0).requires_grad_(), check_batched_grad=True)
+    k = double(3.0).requires_grad_()
+    assert_close(torch.func.grad(tail)(k), torch.autograd.grad(tail(k), k)[0])
+
+
+def test_the_last_quantile_is_the_end_of_the_support():
+    cap = tv.Saw(truth.directions(3), 4.0, FUNCTIONS["cap"][0])
+    assert_close(cap.angle.icdf(double([0, 1])), double([0, math.pi / 3]))
+    assert_close(cap.radial.icdf(double([0, 1])), double([0.5, 1]))

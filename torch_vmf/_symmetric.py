@@ -23,6 +23,8 @@ from .radial import Angle, Radial
 class SymmetricDistribution(SphericalDistribution):
     """A law whose density depends only on the angle theta from one direction."""
 
+    _is_smooth = True  # whether the profile is sure to have no jump or kink
+
     @property
     def angle(self) -> Angle:
         """The law of theta. `angle.icdf(0.95)` is the cap that holds 95% of the mass."""
@@ -51,11 +53,12 @@ class SymmetricDistribution(SphericalDistribution):
         raise NotImplementedError
 
     def _table(self, far: bool = False) -> Table:
-        return Table.of(self._profile, self.dim, self._rows(), far)
+        return Table(self._profile, self.dim, self._rows(), far, self._is_smooth)
 
     def _log_mass(self) -> Tensor:
         """Log of the mean of exp(profile) under the uniform law."""
-        return self._table().log_total
+        table = self._table()
+        return table.log_total + table.shift
 
     def _moments(self) -> Moments:
         return _angle.cosine_moments(self._table())

@@ -58,13 +58,12 @@ class AngularDistribution(Distribution):
 
     def log_prob(self, value: Tensor | float) -> Tensor:
         value, dtype, shape = self._read(value, self.support)
-        y, limit = self._to_y(value), _angle.y_limit(value.dtype)
-        inside = y.clamp(-limit, limit)
+        y, limit = self._guarded_y(value), _angle.y_limit(value.dtype)
+        inside, power = y.clamp(-limit, limit), self.law.dim - 1 - self._power
         constant = _angle.log_sine_integral(self.law.dim) + math.log(self._scale)
         density = self.law._profile(inside) - self.law._log_mass() - constant
-        if power := self.law.dim - 1 - self._power:
-            # Beyond the limit, the log of the sine falls with slope 1.
-            density = density + power * (_angle.log_sine(inside) - (y - inside).abs())
+        beyond = _angle.overshoot(self.law._profile, power, y.expand(shape), limit)
+        density = density + power * _angle.log_sine(inside) + beyond.masked_fill(density.isinf(), 0)
         return expanded(density.to(dtype), shape)
 
     def cdf(self, value: Tensor | float) -> Tensor:
@@ -106,6 +105,11 @@ class AngularDistribution(Distribution):
     def _from_y(self, y: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _guarded_y(self, value: Tensor) -> Tensor:
+        """At an end of the support y is infinite. Its derivative is then 0, as outside, not NaN."""
+        y = self._to_y(value.detach())
+        return torch.where(y.isinf(), y, self._to_y(value.masked_fill(y.isinf(), 0.5)))
+
     def _mean_and_variance(self) -> tuple[Tensor, Tensor]:
         y, weights, _ = self._nodes()
         values = self._from_y(y)
@@ -121,7 +125,7 @@ class AngularDistribution(Distribution):
 
     def _tail(self, value: Tensor | float, upper: bool, log: bool) -> Tensor:
         value, dtype, shape = self._read(value, self.support)
-        tails = self.law._table(far=True).log_cdf_and_survival(self._to_y(value))
+        tails = self.law._table(far=True).log_cdf_and_survival(self._guarded_y(value))
         tail = tails[upper == self._increases]
         return expanded((tail if log else tail.exp()).to(dtype), shape)
 

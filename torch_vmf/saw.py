@@ -29,6 +29,7 @@ class Saw(DirectedDistribution):
     """
 
     _stored = *DirectedDistribution._stored, "log_g"
+    _is_smooth = False
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ A law supplies its *profile*: its log-density on the sphere as a function of y, 
 It must not increase. Axes of nodes come first, so that parameters broadcast against the last ones.
 """
 
-from .density import Profile, log_sine, log_sine_integral, y_limit
+from .density import Profile, log_sine, log_sine_integral, overshoot, y_limit
 from .moments import Moments, cosine_moments, kl_to_uniform
 from .quantile import draw_y, quantile
 from .table import Table
@@ -21,6 +21,7 @@ __all__ = [
     "kl_to_uniform",
     "log_sine",
     "log_sine_integral",
+    "overshoot",
     "quantile",
     "y_limit",
 ]

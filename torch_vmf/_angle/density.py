@@ -42,6 +42,15 @@ def log_uniform(y: Tensor, dim: int) -> Tensor:
     return (dim - 1) * log_sine(y) - log_sine_integral(dim)
 
 
+def overshoot(profile: Profile, power: int, y: Tensor, limit: float) -> Tensor:
+    """What the log of exp(profile) sin^power gains from `limit` out to y. It is linear there."""
+    edge, excess = torch.full_like(y, limit), (y.abs() - limit).clamp(min=0)
+    last, before = profile(torch.stack([edge, edge - 1])).clamp(min=log_zero(y.dtype))
+    rate = torch.where(y > 0, last - before, 0) - power
+    at_infinity = torch.where(rate.abs() < 1e-9, 0, rate.detach() * math.inf)
+    return torch.where(y.isinf(), at_infinity, rate * excess.masked_fill(y.isinf(), 0))
+
+
 def along_first(values: Tensor, rank: int) -> Tensor:
     """A vector as the first of `rank + 1` axes."""
     return values.reshape(-1, *[1] * rank)

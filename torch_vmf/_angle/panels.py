@@ -1,6 +1,7 @@
 """The two halves of a round of refinement: examine panels, and split the worst.
 
-Panels are a tensor (4, count, *rows) of starts, ends, log masses and log errors. Both halves are
+Panels are a tensor (5, count, *rows) of starts, ends, and the logs of masses, errors and roughness.
+That last is the error relative to the density near by, however light the panel is. Both halves are
 ops, or the compiler would trace their arithmetic anew in every round.
 """
 
@@ -13,16 +14,20 @@ import torch
 from torch import Tensor
 
 from .._kernels.library import define, mapped_first
-from .density import along_first, log_uniform, log_zero
+from .density import along_first, log_uniform, log_zero, y_limit
 
 _DEGREE = 16
 _SPLITS, _PIECES = 3, 8  # Each round cuts the worst _SPLITS panels into _PIECES.
+_NEAR_BY = 1e-3  # in cos(theta)
 
 
-def chebyshev_points(like: Tensor) -> Tensor:
-    """Where in (0, 1) `examine` needs the profile, along a new first axis."""
-    angle = torch.linspace(0, math.pi, _DEGREE + 1, dtype=like.dtype, device=like.device)
-    return along_first((1 - angle.cos()) / 2, like.dim())
+def nodes(pieces: Tensor) -> Tensor:
+    """Where `examine` needs the profile: a little towards the mode, then at Chebyshev's points."""
+    start, end = pieces[0], pieces[1]
+    angle = torch.linspace(0, math.pi, _DEGREE + 1, dtype=start.dtype, device=start.device)
+    near_by = (start.tanh() - _NEAR_BY).clamp(min=-1).atanh().minimum(start)
+    inside = start.lerp(end, along_first((1 - angle.cos()) / 2, start.dim()))
+    return torch.cat([near_by.clamp(min=-y_limit(start.dtype))[None], inside])
 
 
 def log_relative_width(panels: Tensor, dim: int) -> Tensor:
@@ -37,29 +42,41 @@ def urgency(panels: Tensor, dim: int) -> Tensor:
     return panels[3] - (log_relative_width(panels, dim) + 7).clamp(-7, 0) - math.log(tolerance)
 
 
-def _split(panels: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The panels that stay, and the starts and ends of the pieces of the others."""
+def roughness(panels: Tensor) -> Tensor:
+    """Positive where a panel holds a break in the profile, and can still be split."""
+    eps = torch.finfo(panels.dtype).eps
+    is_wide = panels[1] - panels[0] > 500 * eps * (1 + panels[0].abs())
+    return torch.where(is_wide, panels[4] - math.log(max(1e-9, 100 * eps)), -math.inf)
+
+
+def _split(panels: Tensor, dim: int, by_roughness: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The panels that stay, the starts and ends of the pieces of the others, and their nodes."""
     # A row that is done splits its heaviest panels, or it would narrow a kink down to noise.
-    order = torch.maximum(urgency(panels, dim), panels[2]).argsort(0)
+    if by_roughness:
+        rough, share = roughness(panels), panels[2] - panels[2].amax(0)
+        order = torch.where(rough > 0, rough, share).argsort(0)
+    else:
+        order = torch.maximum(urgency(panels, dim), panels[2]).argsort(0)
     panels = panels.gather(1, order.expand_as(panels))
     start, end = panels[:2, -_SPLITS:]
     cuts = torch.linspace(0, 1, _PIECES + 1, dtype=start.dtype, device=start.device)
     points = torch.lerp(start, end, along_first(cuts, start.dim()))
     pieces = torch.stack([points[:-1], points[1:]]).flatten(1, 2)
-    return panels[:, :-_SPLITS].contiguous(), pieces.contiguous()
+    return panels[:, :-_SPLITS].contiguous(), pieces.contiguous(), nodes(pieces).contiguous()
 
 
-def _examine(pieces: Tensor, profile: Tensor, dim: int) -> Tensor:
+def _examine(pieces: Tensor, y: Tensor, profile: Tensor, dim: int) -> Tensor:
     """Panels from starts and ends, by the Chebyshev coefficients of the density on each."""
     start, end = pieces
-    transform, integrals, curvature, points = _chebyshev(start.dtype, start.device, start.dim())
+    transform, integrals, curvature = _chebyshev(start.dtype, start.device, start.dim())
 
     def coefficients(values: Tensor) -> Tensor:
         out = values.new_empty(len(values), start.numel())  # Autocast leaves `out=` calls alone.
         return torch.mm(transform, values.flatten(1), out=out).view(values.shape)
 
-    uniform = log_uniform(torch.lerp(start, end, points), dim)
     profile = profile.clamp(min=log_zero(start.dtype))
+    near_by, profile, uniform = profile[0], profile[1:], log_uniform(y[1:], dim)
+    eps = torch.finfo(start.dtype).eps
     logs = profile + uniform
     top = logs.amax(0)
     logs = (logs - top).clamp(min=-1e30)
@@ -68,55 +85,58 @@ def _examine(pieces: Tensor, profile: Tensor, dim: int) -> Tensor:
     mass = (integrals * series).sum(0)
 
     # Splitting does not mend rounding, which grows with the terms that cancel in the log-density.
-    noise = 4 * torch.finfo(top.dtype).eps * (values * (profile.abs() + uniform.abs() + 1)).amax(0)
+    noise = 4 * eps * (values * (profile.abs() + uniform.abs() + 1)).amax(0)
     error = (series[-2:].abs().sum(0) - noise.clamp(max=1e-2)).clamp(min=0)
     # A narrow peak can hide between the nodes. Its height is bounded by the curvature of the
     # log-density and, since the profile never rises, by the slope of the sine's term.
     hidden = (curvature * coefficients(logs).abs()).sum(0)
     hidden = torch.minimum(hidden, (dim - 1) * width / 10)
     mass, error = top + (mass * width).log(), top + hidden + (error * width).log()
-    return torch.stack([start, end, mass, error]).contiguous()
+
+    rough = coefficients(profile.clamp(min=-1e30))[-2:].abs().sum(0)
+    rough = (rough - 32 * eps * profile.abs().amax(0).clamp(max=1e30)).clamp(0, 1).log()
+    rough = rough + (profile[0] - near_by).clamp(max=0)
+    return torch.stack([start, end, mass, error, rough]).contiguous()
 
 
 @functools.cache
 def _chebyshev(dtype: torch.dtype, device: torch.device, rank: int) -> tuple[Tensor, ...]:
-    """The map from values to coefficients, each polynomial's mean and curvature, and the points."""
+    """The map from values to coefficients, and each polynomial's mean and curvature."""
     degree = torch.arange(_DEGREE + 1, dtype=dtype, device=device)
     angle, halves = degree * (math.pi / _DEGREE), 1 - (degree % _DEGREE == 0) / 2
     transform = torch.cos(degree[:, None] * angle) * halves * halves[:, None] * (2 / _DEGREE)
     means = torch.where(degree % 2 == 0, 1 / (1 - degree.square()), 0)
     curvature = degree.square() * (degree > 1) / 64
-    points = chebyshev_points(degree.new_empty([1] * rank))
-    return transform, along_first(means, rank), along_first(curvature, rank), points
+    return transform, along_first(means, rank), along_first(curvature, rank)
 
 
-def _fake_split(panels: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    _, count, *rows = panels.shape
-    return panels.new_empty(4, count - _SPLITS, *rows), panels.new_empty(
-        2, _SPLITS * _PIECES, *rows
-    )
+def _fake_split(panels: Tensor, dim: int, by_roughness: bool) -> tuple[Tensor, Tensor, Tensor]:
+    (channels, count, *rows), new = panels.shape, _SPLITS * _PIECES
+    sizes = (channels, count - _SPLITS), (2, new), (_DEGREE + 2, new)
+    kept, pieces, y = (panels.new_empty(*size, *rows) for size in sizes)
+    return kept, pieces, y
 
 
-def _as_rows(function: Callable[[], Callable]) -> Callable:
+def _as_rows(function: Callable[[], Callable], tensors: int) -> Callable:
     """The vmap rule that makes the mapped axis the first of the rows."""
 
     def rule(info: Any, axes: Any, *args: Any) -> Any:
-        pairs = zip(args[:-1], axes, strict=False)
-        tensors = [mapped_first(arg, axis, info.batch_size).movedim(0, 2) for arg, axis in pairs]
-        return function()(*tensors, args[-1]), 2
+        pairs = zip(args[:tensors], axes, strict=False)
+        mapped = [mapped_first(arg, axis, info.batch_size).movedim(0, 2) for arg, axis in pairs]
+        return function()(*mapped, *args[tensors:]), 2
 
     return rule
 
 
-split: Callable[[Tensor, int], tuple[Tensor, Tensor]] = define(
-    "split_panels(Tensor panels, int dim) -> (Tensor, Tensor)",
+split: Callable[[Tensor, int, bool], tuple[Tensor, Tensor, Tensor]] = define(
+    "split_panels(Tensor panels, int dim, bool by_roughness) -> (Tensor, Tensor, Tensor)",
     _split,
     _fake_split,
-    _as_rows(lambda: split),
+    _as_rows(lambda: split, 1),
 )
-examine: Callable[[Tensor, Tensor, int], Tensor] = define(
-    "examine_panels(Tensor pieces, Tensor profile, int dim) -> Tensor",
+examine: Callable[[Tensor, Tensor, Tensor, int], Tensor] = define(
+    "examine_panels(Tensor pieces, Tensor y, Tensor profile, int dim) -> Tensor",
     _examine,
-    lambda pieces, profile, dim: pieces.new_empty(4, *pieces.shape[1:]),
-    _as_rows(lambda: examine),
+    lambda pieces, y, profile, dim: pieces.new_empty(5, *pieces.shape[1:]),
+    _as_rows(lambda: examine, 3),
 )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._autodiff import is_free_to_read
 from .density import Density, along_first, log_zero, y_limit
-from .panels import chebyshev_points, examine, log_relative_width, split, urgency
+from .panels import examine, log_relative_width, nodes, roughness, split, urgency
 
 _FIXED_ROUNDS, _MOST_ROUNDS = 13, 60
 
@@ -16,26 +16,35 @@ _FIXED_ROUNDS, _MOST_ROUNDS = 13, 60
 class Partition(NamedTuple):
     edges: Tensor  # (panels + 1, *rows), ascending; NaN in a row whose mass was not found
     orders: Tensor  # (*rows): how many derivatives of an integral can be taken at fixed nodes
+    log_total: Tensor  # (*rows): roughly the log of the mass
 
 
 @torch.no_grad()
-def partition(density: Density, rows: Tensor) -> Partition:
-    """Panels for each row of parameters. `rows` gives their shape, dtype and device."""
+def partition(density: Density, rows: Tensor, breaks: bool) -> Partition:
+    """Panels for each row of parameters. `rows` gives their shape, dtype and device.
+
+    With `breaks`, jumps and kinks of the profile are found even where there is next to no mass.
+    """
     eps, limit = torch.finfo(rows.dtype).eps, rows.new_full((1,), y_limit(rows.dtype))
     inner = 2 * torch.sinh(torch.linspace(-4.1, 3.7, 27, dtype=rows.dtype, device=rows.device))
     edges = along_first(torch.cat([-limit, inner, limit]), rows.dim()).expand(-1, *rows.shape)
-    points, dim = chebyshev_points(edges), density.dim
-
-    def examined(pieces: Tensor) -> Tensor:
-        return examine(pieces, density.profile(pieces[0].lerp(pieces[1], points)).detach(), dim)
-
-    panels = examined(torch.stack([edges[:-1], edges[1:]]))
+    pieces, dim = torch.stack([edges[:-1], edges[1:]]), density.dim
+    y = nodes(pieces)
+    panels = examine(pieces, y, density.profile(y).detach(), dim)
     watching = is_free_to_read(panels)
-    for _ in range(_MOST_ROUNDS if watching else _FIXED_ROUNDS):
-        if watching and not (urgency(panels, dim) > panels[2].logsumexp(0)).any():
-            break
-        kept, pieces = split(panels, dim)
-        panels = torch.cat([kept, examined(pieces)], 1)
+
+    def has_work(by_roughness: bool) -> bool:
+        excess = (
+            roughness(panels) if by_roughness else urgency(panels, dim) - panels[2].logsumexp(0)
+        )
+        return bool((excess > 0).any())
+
+    for by_roughness in (False, True) if breaks else (False,):
+        for _ in range(_MOST_ROUNDS if watching else _FIXED_ROUNDS):
+            if watching and not has_work(by_roughness):
+                break
+            kept, pieces, y = split(panels, dim, by_roughness)
+            panels = torch.cat([kept, examine(pieces, y, density.profile(y).detach(), dim)], 1)
 
     start, mass, error = panels[0], panels[2], panels[3]
     total = mass.logsumexp(0)
@@ -49,8 +58,9 @@ def partition(density: Density, rows: Tensor) -> Partition:
     # A derivative moves a jump or a kink across the nodes, so each order divides the error of its
     # panel by that panel's width.
     log_width = log_relative_width(panels, dim)
+    error = torch.maximum(error, panels[4] + log_width) if breaks else error
     trusted = math.log(max(1e-4, eps**0.25))
     orders = sum(((error - n * log_width).amax(0) < trusted).long() for n in (1, 2, 3))
     lost = unresolved | ~(total > log_zero(rows.dtype) / 2)
     edges = torch.where(lost, math.nan, torch.cat([start.sort(0).values, edges[-1:]]))
-    return Partition(edges, torch.where(lost, 3, orders))
+    return Partition(edges, torch.where(lost, 3, orders), total.masked_fill(lost, 0))

@@ -26,7 +26,7 @@ def quantile(table: Table, below: Tensor, above: Tensor) -> Tensor:
     tails = table.log_tails_at_edges()
     y = _solve(table, tails.detach(), target.detach(), upper)
     y = _with_gradient(table, tails, y, target, upper)
-    return torch.where(mass == 0, torch.where(upper, math.inf, -math.inf), y)
+    return torch.where(mass == 0, torch.where(upper, table.end_of_support(tails), -math.inf), y)
 
 
 def draw_y(table: Table, shape: torch.Size, generator: Generator | None) -> Tensor:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._autodiff import limit_derivatives
 from .._geometry import broadcast_shape
-from .density import Density, Profile, log_zero, plain_nodes, y_limit
+from .density import Density, Profile, log_zero, overshoot, plain_nodes, y_limit
 from .lookup import look_up, search
-from .partition import Partition, partition
+from .partition import partition
 
 _ROUGH = (
     "this derivative of a Saw law needs a smoother log_g: a jump in g rules out gradients in the "
@@ -24,16 +24,13 @@ class Table:
     accurate relative to the whole mass.
     """
 
-    def __init__(self, density: Density, panels: Partition, far: bool) -> None:
-        self.density, self.edges, self.orders, self.far = density, *panels, far
-        self.log_masses = density.log_integral(self.edges[:-1], self.edges[1:], far)
-        self.log_total = limit_derivatives(self.log_masses.logsumexp(0), self.orders, _ROUGH)
-
-    @classmethod
-    def of(cls, profile: Profile, dim: int, rows: Tensor, far: bool = False) -> "Table":
+    def __init__(self, profile: Profile, dim: int, rows: Tensor, far: bool, smooth: bool) -> None:
         """`rows` has the shape that the profile's parameters broadcast to, in the precise dtype."""
-        density = Density(profile, dim)
-        return cls(density, partition(density, rows), far)
+        self.edges, orders, self.shift = partition(Density(profile, dim), rows, far and not smooth)
+        # Weights that are formed from large logs do not quite sum to 1, which spoils derivatives.
+        self.density, self.far = Density(lambda y: profile(y) - self.shift, dim), far
+        self.log_masses = self.density.log_integral(self.edges[:-1], self.edges[1:], far)
+        self.log_total = limit_derivatives(self.log_masses.logsumexp(0), orders, _ROUGH)
 
     def nodes(self) -> tuple[Tensor, Tensor]:
         """Nodes along the first axis, and the logs of their weights in dy."""
@@ -55,10 +52,16 @@ class Table:
         inside = self.density.log_integral(y, look_up(self.edges, edge), self.far) - self.log_total
         return torch.stack([inside, look_up(tails, edge + len(self.edges) * upper)]).logsumexp(0)
 
+    def end_of_support(self, tails: Tensor) -> Tensor:
+        """The y above which there is no mass."""
+        empty = tails[len(self.edges) : -1] < log_zero(tails.dtype) / 2
+        return torch.where(empty, self.edges[:-1], math.inf).amin(0)
+
     def log_cdf_and_survival(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Each comes from the lighter tail, so both keep their relative accuracy."""
         y = y.expand(broadcast_shape(y.shape, self.edges.shape[1:]))
-        limit, tails = y_limit(y.dtype) - 1, self.log_tails_at_edges()
+        # Short of the last edge, so that the mass beyond that edge is negligible.
+        limit, tails = 0.8 * y_limit(y.dtype), self.log_tails_at_edges()
         below_middle = tails[: len(self.edges)].detach() < math.log(0.5)
         upper = y > torch.where(below_middle, self.edges, -math.inf).amax(0)
         inside = y.clamp(-limit, limit)
@@ -66,6 +69,7 @@ class Table:
         nudge = 4 * torch.finfo(y.dtype).eps * (1 + inside.detach().abs())
         panel = search(self.edges, inside.detach() + torch.where(upper, nudge, -nudge))
         light = self.log_tail(tails, inside, panel, upper).clamp(max=0)
+        light = light + overshoot(self.density.profile, self.density.dim - 1, y, limit)
         light = torch.where(y.isinf() | (light < log_zero(y.dtype) / 2), -math.inf, light)
         heavy = torch.log1p(-light.exp())
         return torch.where(upper, heavy, light), torch.where(upper, light, heavy)

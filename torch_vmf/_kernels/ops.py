@@ -42,7 +42,7 @@ def is_plain(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or not _has_storage(tensor):
             return False
-        if tensor.is_meta or tensor.is_neg():
+        if tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor():
             return False
     return True
 
