@@ -30,13 +30,13 @@ def test_any_length_is_normalised(registry, scale):
     assert_close(registry(sphere)(scale * torch.tensor([3.0, -4.0])), torch.tensor([0.6, -0.8]))
 
 
-def test_zero_is_the_first_axis_and_can_be_left():
+def test_zero_is_a_generic_direction_and_can_be_left():
     x, transform = torch.zeros(3, requires_grad=True), biject_to(sphere)
     y = transform(x)
-    assert y.tolist() == [1, 0, 0]
+    assert y.norm().item() == pytest.approx(1) and y.abs().min() > 0.1
     total = y[1] + transform.log_abs_det_jacobian(x, y)
     assert total.isfinite()
-    assert torch.autograd.grad(total, x)[0].tolist() == [0, 1, 0]
+    assert_close(torch.autograd.grad(total, x)[0], torch.eye(3)[1])
 
 
 @pytest.mark.parametrize("dim", [2, 3, 11, 12, 32, 768])

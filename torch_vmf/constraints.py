@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to, transform_to
 from torch.distributions.constraints import Constraint, real_vector
-from torch.nn.functional import pad
 
 from ._precision import (
     UNIT_LENGTH_TOLERANCE,
@@ -43,7 +42,7 @@ sphere = _Sphere()
 
 
 class _Normalize(Transform):
-    """A vector's direction. Zero, where Pyro's initialisers start, has the first axis."""
+    """A vector's direction. Zero, where Pyro's initialisers start, has a generic one."""
 
     domain = real_vector
     codomain = sphere
@@ -55,7 +54,8 @@ class _Normalize(Transform):
         dim = _dimension(x)
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=precise_dtype(x.device))
         zero = length == 0
-        return cast((x + pad(zero, (0, dim - 1))) / (length + zero), x.dtype)
+        start = _generic_matrix(dim, 1, length)[:, 0]
+        return cast(x.addcmul(zero, start / start.norm()) / (length + zero), x.dtype)
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self._call(y)  # Never `y` itself, which `pyro.param` would then train in place.
@@ -78,6 +78,16 @@ class _NormalizeWithRadius(_Normalize):
         result = (_EXTRA_DEGREES * log_square - square) / 2
         result = result - ((half - 1) * math.log(2) + math.lgamma(half))
         return cast(result, result_dtype(x.dtype))
+
+
+def _generic_matrix(rows: int, columns: int, like: Tensor) -> Tensor:
+    """A fixed start of full rank, and of determinant 1 if square, that no model singles out.
+
+    An axis or the identity is often a stationary point, which no optimiser would leave.
+    """
+    places = torch.arange(rows * columns, dtype=like.dtype, device=like.device)
+    below = places.square().cos().view(rows, columns).tril(-1)
+    return below + torch.eye(rows, columns, dtype=like.dtype, device=like.device)
 
 
 def _dimension(vectors: Tensor) -> int:

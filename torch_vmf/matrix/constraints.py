@@ -1,6 +1,7 @@
 """The supports of the matrix laws, with maps onto them for `transform_to` and `biject_to`."""
 
 import math
+import operator
 from typing import Self
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributions import Transform, biject_to, constraints, transform_to
 
 from .._geometry import log_area
 from .._precision import UNIT_LENGTH_TOLERANCE, precise, result_dtype
+from ..constraints import _generic_matrix
 from ._autodiff import Nearest
 
 __all__ = ["frames", "rotations"]
@@ -57,7 +59,7 @@ frames, rotations = _Frames(), _Rotations()
 
 
 class _Projection(Transform):
-    """The nearest frame or rotation to any matrix."""
+    """The nearest frame or rotation to any matrix. Zero, where Pyro starts, has a generic one."""
 
     domain = constraints.independent(constraints.real, 2)
     codomain: _Frames
@@ -73,12 +75,12 @@ class _Projection(Transform):
         name = self.codomain.name
         if not x.is_floating_point() or x.dim() < 2 or not self.codomain.fits(*x.shape[-2:]):
             raise ValueError(f"a {x.dtype} tensor of shape {tuple(x.shape)} cannot hold {name}")
-        return Nearest.apply(precise(x), name).to(x.dtype)
+        wide, (rows, columns) = precise(x), map(operator.index, x.shape[-2:])
+        zero = (wide == 0).all((-2, -1), keepdim=True)
+        return Nearest.apply(wide + zero * _generic_matrix(rows, columns, wide), name).to(x.dtype)
 
     def _inverse(self, y: Tensor) -> Tensor:
-        # Initialisers may pass zero, where the projection has no derivative. And `pyro.param`
-        # would train `y` itself in place.
-        return self._call(y)
+        return self._call(y)  # Never `y` itself, which `pyro.param` would then train in place.
 
 
 class _ProjectionWithStretch(_Projection):

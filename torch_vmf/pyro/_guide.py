@@ -17,7 +17,7 @@ from pyro.infer.autoguide.utils import deep_setattr
 from pyro.nn import PyroModule, PyroParam, pyro_method
 from pyro.ops.tensor_utils import periodic_repeat
 from torch import Tensor
-from torch.distributions.constraints import independent, positive
+from torch.distributions.constraints import MixtureSameFamilyConstraint, independent, positive
 
 from .._precision import result_dtype
 from ..constraints import sphere
@@ -118,11 +118,16 @@ class AutoVonMisesFisher(AutoGuide):
 def _is_spherical(site: Site) -> bool:
     """Whether the site's values are unit vectors, or arrays of them."""
     support = site["fn"].support
-    while isinstance(support, independent):
+    while isinstance(support, (independent, MixtureSameFamilyConstraint)):
         support = support.base_constraint
     return support is sphere or isinstance(support, type(dist.constraints.sphere))
 
 
 def _init_if_spherical(init_loc_fn: Callable[[Site], Tensor], site: Site) -> Tensor | None:
     """None lets other sites, which an initialiser may refuse, draw from their priors."""
+    if not callable(law := site["fn"]):
+        raise ValueError(
+            f"site {site['name']!r} has a plain {type(law).__name__}, which Pyro cannot sample. "
+            "Take the class from torch_vmf.pyro, or from pyro.distributions."
+        )
     return init_loc_fn(site) if _is_spherical(site) else None

@@ -1,0 +1,84 @@
+"""Where Pyro's samplers leap to, and where its guides start."""
+
+import math
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.infer import SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoDelta
+from pyro.infer.mcmc.util import initialize_model
+from pyro.ops.integrator import potential_grad
+from torch.distributions import transform_to
+from torch.testing import assert_close
+
+import torch_vmf as tv
+import torch_vmf.pyro as tvp
+
+AXES = torch.eye(3)
+
+
+@pytest.fixture(autouse=True)
+def store():
+    with pyro.get_param_store().scope():
+        yield
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+    ("law", "point"),
+    [
+        (lambda k: tvp.MatrixFisherSO3(k * AXES), AXES),
+        (lambda k: tvp.MatrixVonMisesFisher(k * AXES[:, :2]), AXES[:, :2]),
+        (lambda k: tvp.Saw(AXES[0], k, lambda u: u), AXES[0]),
+    ],
+    ids=["rotations", "frames", "saw"],
+)
+def test_a_leap_past_a_limit_is_a_divergence(law, point, jit):
+    def model():
+        pyro.sample("x", law(pyro.sample("k", dist.LogNormal(2.0, 1.0))), obs=point)
+
+    with pyro.validation_enabled(False):  # as in MCMC
+        potential = initialize_model(model, jit_compile=jit, skip_jit_warnings=True)[1]
+        energy = lambda log_k: potential_grad(potential, {"k": torch.tensor(log_k)})[1]
+        assert energy(2.0).isfinite() and energy(60.0).isnan()
+        with pytest.raises(ValueError, match=r"above the limit|cannot resolve"):
+            law(torch.tensor(math.exp(60))).log_prob(point)
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        tvp.VonMisesFisher(-AXES[0], 5.0),
+        tvp.MatrixFisherSO3(5 * torch.tensor([-1.0, -1, 1]).diag()),
+        tvp.MatrixVonMisesFisher(-5 * AXES[:, :2]),
+    ],
+    ids=["sphere", "rotations", "frames"],
+)
+def test_the_default_start_is_no_stationary_point(law):
+    model = lambda: pyro.sample("z", law)
+    guide = AutoDelta(model)
+    optimizer = pyro.optim.Adam({"lr": 0.3, "betas": (0.5, 0.999)})
+    svi = SVI(model, guide, optimizer, Trace_ELBO())
+    for _ in range(50):
+        svi.step()
+    assert_close(guide.median()["z"], law.mode, rtol=0, atol=0.05)
+
+
+@pytest.mark.parametrize("size", [2, 3, 10])
+def test_square_frames_start_among_the_rotations(size):
+    start = transform_to(tvp.MatrixVonMisesFisher.support)(torch.zeros(size, size))
+    assert start.det().item() == pytest.approx(1, abs=1e-5)
+
+
+def test_the_guide_takes_a_mixture_of_spherical_laws():
+    law = dist.MixtureSameFamily(dist.Categorical(torch.ones(3)), tvp.VonMisesFisher(AXES, 5.0))
+    model = lambda: pyro.sample("z", law)
+    guide = tvp.AutoVonMisesFisher(model)
+    assert math.isfinite(Trace_ELBO().loss(model, guide)) and guide.median()["z"].shape == (3,)
+
+
+def test_the_guide_names_the_cure_for_a_plain_law():
+    with pytest.raises(ValueError, match=r"'z'.*torch_vmf\.pyro"):
+        tvp.AutoVonMisesFisher(lambda: pyro.sample("z", tv.VonMisesFisher(AXES[0], 5.0)))()
