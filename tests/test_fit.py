@@ -159,6 +159,7 @@ POINTS = normalize(torch.tensor([[1.0, 2, 3], [2, 1, 3], [3, 1, 2]]), dim=-1)
         (POINTS[:1], None, "one point.*no finite"),
         (POINTS[:1].repeat(1000, 1), None, "identical.*no finite"),
         (POINTS[:1].repeat(7, 1).bfloat16(), torch.arange(7), "identical.*no finite"),
+        (normalize(POINTS[:1] * torch.linspace(0.1, 1, 9)[:, None]), None, "identical.*no finite"),
         (POINTS, [0, 1, 0], "one point.*no finite"),
         (POINTS, [1, -1, 1], "negative"),
         (POINTS, [0, 0, 0], "all zero"),
@@ -188,3 +189,11 @@ def test_a_column_of_weights_is_a_batch_of_one(estimate):
             estimate(x, weights)
     else:
         assert_close(estimate(x, weights), estimate(x, weights[:, 0])[None])
+
+
+@pytest.mark.parametrize("estimate", [fit, tv.summarize])
+def test_a_column_of_weights_beside_a_batch_is_refused(estimate):
+    x, weights = sample(10, 4), torch.rand(10, 4, 1)
+    with pytest.raises(ValueError, match=r"weights.squeeze\(-1\)"):
+        estimate(x, weights)
+    assert fit(x[:, None], weights).batch_shape == (4, 4)

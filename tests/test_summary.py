@@ -52,7 +52,7 @@ def test_statistics_follow_their_definitions(dim, kappa, level):
 @pytest.mark.parametrize("numerator", [1, 2, 15, 767])
 def test_quantiles_invert_the_exact_distribution(numerator, level):
     denominators = numerator * torch.tensor([0.5, 1, 9, math.inf], dtype=torch.float64)
-    quantiles = f_quantile(level, numerator, denominators)
+    quantiles = f_quantile(level, torch.full_like(denominators, numerator), denominators)
     for denominator, quantile in zip(denominators.tolist(), quantiles.tolist(), strict=True):
         a, b = mp.mpf(numerator) / 2, mp.mpf(denominator) / 2
         if denominator == math.inf:
@@ -123,3 +123,27 @@ def test_derivatives_are_right_or_raise():
 def test_a_bad_level_is_named(level):
     with pytest.raises(ValueError, match="level"):
         tv.summarize(sample(5)).cone(level)
+
+
+def uneven(count, trials, dim):
+    """Points about the first axis, whose variances fall off as those of embeddings do."""
+    x = torch.randn(count, trials, dim, dtype=torch.float64) / torch.arange(dim).clamp(min=1) ** 0.7
+    return truth.normalized(x.index_fill(-1, torch.tensor(0), 4))
+
+
+@pytest.mark.parametrize(("count", "dim"), [(20, 128), (300, 16)])
+def test_cones_cover_where_the_scatter_is_uneven(count, dim):
+    summary = tv.summarize(uneven(count, 1500, dim))
+    angles = summary.mean_direction[:, 0].acos()
+    assert 0.93 < (angles <= summary.cone()).double().mean() < 0.97
+    assert (angles <= summary.cone(asymptotic=True)).double().mean() < 0.9
+
+
+def test_uneven_cones_follow_weights_and_batches_and_have_no_derivative():
+    x = torch.cat([uneven(30, 2, 64), sample(30, 2, dim=64)]).requires_grad_()
+    halves = torch.eye(2).repeat_interleave(30, 0)
+    cones = tv.summarize(x[:, :, None], halves[:, None]).cone()
+    expected = [[tv.summarize(half).cone() for half in one.split(30)] for one in x.unbind(1)]
+    assert_close(cones, torch.stack([torch.stack(row) for row in expected]))
+    with pytest.raises(NotImplementedError, match="scatter unequally"):
+        cones.sum().backward()

@@ -12,16 +12,17 @@ _AS_GOOD_AS_INFINITE = 1e30
 _MOST_STEPS = 60
 
 
-def f_quantile(level: float, numerator: float, denominator: Tensor) -> Tensor:
-    """The quantile at these degrees of freedom, as a constant in the dtype of `denominator`.
+def f_quantile(level: float, numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The quantile at these degrees of freedom, as a constant like `denominator`.
 
     An infinite `denominator` gives the chi-square quantile divided by `numerator`.
     """
     b = denominator.detach().cpu().double().clamp(max=_AS_GOOD_AS_INFINITE) / 2
-    b, members = b.unique(return_inverse=True)
-    a = torch.full_like(b, numerator / 2)
+    a = numerator.detach().cpu().double() / 2
+    pairs, members = torch.stack([a, b], -1).view(-1, 2).unique(dim=0, return_inverse=True)
+    a, b = pairs.T
     log_odds = _lower_quantile(level, a, b) if level < 0.5 else -_lower_quantile(1 - level, b, a)
-    return (log_odds.exp() * b / a)[members].to(denominator)
+    return (log_odds.exp() * b / a)[members].view(denominator.shape).to(denominator)
 
 
 def _lower_quantile(level: float, a: Tensor, b: Tensor) -> Tensor:

@@ -25,9 +25,15 @@ class Resultant(NamedTuple):
 
 def resultant(x: Tensor, weights: Tensor) -> Resultant:
     """Two passes in chunks over checked points (n, ..., d) with weights (n, ...)."""
+    if weights.shape == (*x.shape[:-1], 1) and x.shape[1:-1].numel() > 1:
+        raise ValueError(
+            f"weights is a column of shape {tuple(weights.shape)} beside x of shape "
+            f"{tuple(x.shape)}, which would pair the weights of each sample with the points of "
+            "others. Pass weights.squeeze(-1) for one a point, or x[:, None] for every pairing."
+        )
     batch = _validation.joint_shape("x and weights", x.shape[1:-1], weights.shape[1:])
     shape = (*batch, x.shape[-1])
-    x, weights = _with_rank(x, len(batch) + 2), _with_rank(weights, len(batch) + 1)
+    x, weights = with_rank(x, len(batch) + 2), with_rank(weights, len(batch) + 1)
     rows = chunk_rows(x.device, *shape)
     chunks = list(zip(x.split(rows), weights.split(rows), strict=True))
     total, eps = weights.sum(0), torch.finfo(weights.dtype).eps
@@ -46,8 +52,9 @@ def resultant(x: Tensor, weights: Tensor) -> Resultant:
         sine_square = sine_square + (w * versines * (2 - versines)).sum(0) / total
         squares = squares + w.square().sum(0)
     size = total.square() / squares
-    # Rounding the mean leaves identical points some scatter.
-    refuse((gap < eps**1.5) | (size <= 1), NO_SCATTER)
+    # Rounding leaves identical points some scatter: that of their mean, and their own.
+    least_gap = max(eps**1.5, torch.finfo(result_dtype(x.dtype)).eps ** 2 / 2)
+    refuse((gap < least_gap) | (size <= 1), NO_SCATTER)
     mean_length = torch.where(gap < 0.5, 1 - gap, mean_length)
     return Resultant(direction, mean_length, gap, sine_square.clamp(min=0), size)
 
@@ -79,6 +86,6 @@ def _corrected_concentration(dim: int, sample: Resultant) -> Tensor:
     return root * (1 - 2 * square / freedom)
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
     """New axes after the first, so that rows line up and batch shapes broadcast."""
     return tensor[(slice(None), *[None] * (rank - tensor.dim()))]

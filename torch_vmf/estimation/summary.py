@@ -9,17 +9,19 @@ from torch import Tensor
 from .._autodiff import Underivable
 from .._precision import result_dtype
 from .data import ArrayLike, as_points, as_weights
+from .isotropy import scatter_degrees
 from .quantile import f_quantile
 from .resultant import Resultant, resultant
 
 _NO_DERIVATIVE = "the default cone has no derivative in the weights: detach them"
+_UNEVEN = "the default cone of points that scatter unequally has no derivative: detach x"
 
 
 class Summary:
     """What `summarize` returns. Each statistic has the sample's batch shape."""
 
-    def __init__(self, sample: Resultant, dtype: torch.dtype) -> None:
-        self._sample, self._dtype = sample, dtype
+    def __init__(self, sample: Resultant, degrees: Tensor, dtype: torch.dtype) -> None:
+        self._sample, self._degrees, self._dtype = sample, degrees, dtype
 
     def __repr__(self) -> str:
         names = "mean_direction", "mean_resultant_length", "standard_error", "uniformity_pvalue"
@@ -53,17 +55,21 @@ class Summary:
         """The half-angle, in radians, of a confidence cone about `mean_direction`.
 
         It is pi, the whole sphere, where the data fix no direction. The default allows for the
-        scatter being estimated, as Student's interval does. The textbook cone, `asymptotic`, does
-        not, and is too narrow for few points.
+        scatter being estimated, as Student's interval does, and for its being unequal in different
+        directions. The textbook cone, `asymptotic`, is too narrow in both cases.
         """
         if not isinstance(level, numbers.Real) or not 0 < level < 1:
             raise ValueError(f"level must be a number between 0 and 1, but is {level!r}")
         direction, length, gap, sine_square, size = self._sample
-        tangents, count = direction.shape[-1] - 1, size if asymptotic else size - 1
-        freedom = torch.full_like(size, math.inf) if asymptotic else tangents * count
-        # The quantile has no derivative in its degrees of freedom, which the weights set.
-        count = count if asymptotic else Underivable.apply(count, _NO_DERIVATIVE)
-        reach = f_quantile(float(level), tangents, freedom) / count
+        tangents = torch.full_like(size, direction.shape[-1] - 1)
+        if asymptotic:
+            reach = f_quantile(float(level), tangents, math.inf * tangents) / size
+        else:
+            # The quantile has no derivative in its degrees of freedom.
+            count = Underivable.apply(size - 1, _NO_DERIVATIVE)
+            reach = f_quantile(float(level), self._degrees, self._degrees * count) / count
+            if (self._degrees < tangents).any():
+                sine_square = Underivable.apply(sine_square, _UNEVEN)
         # The mean could be zero if its error reaches that far, across the mean or along it.
         along = gap * (1 + length) - sine_square
         fixed = reach * torch.maximum(sine_square, along) < length**2
@@ -81,4 +87,6 @@ def summarize(x: ArrayLike, weights: ArrayLike | None = None) -> Summary:
     (tensor([1., 0.]), tensor(46.))
     """
     x = as_points(x)
-    return Summary(resultant(x, as_weights(weights, x)), result_dtype(x.dtype))
+    weights = as_weights(weights, x)
+    sample = resultant(x, weights)
+    return Summary(sample, scatter_degrees(x, weights, sample), result_dtype(x.dtype))
