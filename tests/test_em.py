@@ -81,7 +81,7 @@ def test_no_step_lowers_the_likelihood(dim, size, count, points, shared):
         history.append(Mixture(*state).log_prob_wrt_uniform(x64) @ weights / weights.sum())
         expectation = em.expect(data, state)
         assert expectation.log_likelihood == pytest.approx(history[-1].item(), rel=1e-7)
-        state = em.maximize(expectation, state.concentration)
+        state = em.maximize(expectation, state.concentration, torch.arange(count) % 2 == 0)
     history = torch.stack(history)
     assert history.diff().min() > -1e-11 * history.abs().max() and history[-1] > history[0]
 
@@ -181,6 +181,7 @@ def test_only_a_long_fit_shows_its_progress(capsys, monkeypatch):
         ({"components": 3, "weights": [1, 1, 0] * 2}, r"distinct points with weight \(2\)"),
         ({"components": 0}, "components"),
         ({"components": 2.0}, "components"),
+        ({"generator": 0}, "generator must be a torch.Generator"),
         ({"restarts": 0}, "restarts"),
         ({"max_iterations": 0}, "max_iterations"),
         ({"tolerance": math.nan}, "tolerance"),
@@ -190,3 +191,24 @@ def test_only_a_long_fit_shows_its_progress(capsys, monkeypatch):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Mixture.fit(**{"x": torch.eye(3).repeat(2, 1), "components": 2} | options)
+
+
+def test_a_heavy_point_leaves_its_cluster_sound():
+    x = clusters(3, [20, 500], [200, 50])[0]
+    x = torch.cat([x, x[-1:].repeat(100, 1)])
+    expected = [tv.VonMisesFisher.fit(part).concentration.item() for part in (x[:200], x[200:])]
+    assert Mixture.fit(x, 2, restarts=3).concentration.tolist() == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("weight", [300, 1e4])
+@pytest.mark.parametrize(("dim", "kappa"), [(3, 20), (384, 400)])
+def test_a_heavy_point_within_a_cluster_makes_no_spike(dim, kappa, weight):
+    x, weights = clusters(dim, [kappa], [200])[0], torch.tensor([weight] + [1.0] * 199)
+    law = Mixture.fit(x, 2, weights=weights, restarts=3, tolerance=1e-5)
+    assert law.concentration.max() < 10 * tv.VonMisesFisher.fit(x, weights).concentration
+    assert torch.tensor(law.convergence.log_likelihoods).diff().ge(0).all()
+
+
+def test_float64_resolves_a_cluster_that_float32_cannot():
+    x = clusters(3, [50, 1e12], [200, 100])[0]
+    assert Mixture.fit(x, 2, restarts=2).concentration[1].item() == pytest.approx(1e12, rel=0.3)

@@ -58,20 +58,34 @@ class Run:
 
     def __init__(self, data: Dataset, seeds: Tensor, shared: bool) -> None:
         nearest = Parameters(seeds.new_zeros(len(seeds)), seeds, seeds.new_full((1,), _HARD))
-        self.data, self.gain = data, math.inf
-        self.parameters = maximize(
-            expect(data, nearest), seeds.new_zeros(1 if shared else len(seeds))
-        )
-        self.expectation = expect(data, self.parameters)
-        self.history = [self.expectation.log_likelihood]
+        self.data, self.shared, self.first = data, shared, expect(data, nearest)
+        self.held = seeds.new_zeros(len(seeds), dtype=torch.bool)
+        self._start()
+
+    def _start(self) -> None:
+        loose = self.first.mass.new_zeros(1 if self.shared else len(self.held))
+        self.parameters = maximize(self.first, loose, self.held)
+        self.expectation = expect(self.data, self.parameters)
+        self.gain, self.history = math.inf, [self.expectation.log_likelihood]
+        self.suspects = self.first.lopsided
+        self._hold_collapsed()
+
+    def _hold_collapsed(self) -> None:
+        """Start again if a component has closed in on one heavy point."""
+        self.suspects = (self.suspects | self.expectation.lopsided) & ~self.held
+        collapsed = self.suspects & self.expectation.thin
+        if not self.shared and collapsed.any():
+            self.held = self.held | collapsed
+            self._start()
 
     def iterate(self) -> None:
-        parameters = maximize(self.expectation, self.parameters.concentration)
+        parameters = maximize(self.expectation, self.parameters.concentration, self.held)
         expectation = expect(self.data, parameters)
         self.gain = expectation.log_likelihood - self.history[-1]
         if self.gain >= 0:  # Otherwise rounding has the last word, and the run is over.
             self.parameters, self.expectation = parameters, expectation
             self.history.append(expectation.log_likelihood)
+            self._hold_collapsed()
 
 
 def search(
@@ -83,6 +97,11 @@ def search(
 ) -> tuple[Parameters, Convergence]:
     """The best parameters found, heaviest component first, in the dtype of `x` or float32."""
     _check_count("components", components)
+    if generator is not None and not isinstance(generator, Generator):
+        raise ValueError(
+            f"generator must be a torch.Generator, not {type(generator).__name__}. "
+            "Make one from a seed with torch.Generator().manual_seed(seed)."
+        )
     x = as_points(x).detach()
     data = Dataset(x, as_weights(weights, x).detach())
     if components > len(data.distinct):
