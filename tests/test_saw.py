@@ -224,3 +224,9 @@ def test_the_last_quantile_is_the_end_of_the_support():
     cap = tv.Saw(truth.directions(3), 4.0, FUNCTIONS["cap"][0])
     assert_close(cap.angle.icdf(double([0, 1])), double([0, math.pi / 3]))
     assert_close(cap.radial.icdf(double([0, 1])), double([0.5, 1]))
+
+
+@pytest.mark.parametrize("kappa", [2e13, 2e15, 2e17, 1e30])
+def test_a_density_that_rounding_would_hide_is_refused(kappa):
+    with pytest.raises(ValueError, match="too steep for float64"):
+        tv.Saw(truth.directions(3), kappa, identity).entropy()

@@ -50,6 +50,8 @@ def partition(density: Density, rows: Tensor, breaks: bool) -> Partition:
     total = mass.logsumexp(0)
     error = error - total
     unresolved = error.logsumexp(0) > math.log(max(1e-6, 1000 * eps))
+    is_empty = ~(total > log_zero(rows.dtype) / 2)
+    unresolved = unresolved | (~is_empty & (total.abs() * eps > 2e-3))  # Rounding hides its shape.
     if watching and unresolved.any():
         raise ValueError(
             "the quadrature cannot resolve this density: log_g has too many jumps, or is too steep "
@@ -61,6 +63,6 @@ def partition(density: Density, rows: Tensor, breaks: bool) -> Partition:
     error = torch.maximum(error, panels[4] + log_width) if breaks else error
     trusted = math.log(max(1e-4, eps**0.25))
     orders = sum(((error - n * log_width).amax(0) < trusted).long() for n in (1, 2, 3))
-    lost = unresolved | ~(total > log_zero(rows.dtype) / 2)
+    lost = unresolved | is_empty
     edges = torch.where(lost, math.nan, torch.cat([start.sort(0).values, edges[-1:]]))
     return Partition(edges, torch.where(lost, 3, orders), total.masked_fill(lost, 0))
