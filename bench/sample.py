@@ -17,7 +17,6 @@ from .timing import median_seconds
 
 def results(quick: bool) -> Iterator[Result]:
     window, elements = (0.02, 2**18) if quick else (0.5, 2**22)
-    cores = os.cpu_count() or 1
 
     def compare(work: str, dim: int, functions: dict[str, Callable]) -> Result:
         seconds = median_seconds(functions, window)
@@ -38,8 +37,15 @@ def results(quick: bool) -> Iterator[Result]:
         shared = partial(tv.VonMisesFisher(loc[0], KAPPA).sample, (rows,))
         each = tv.VonMisesFisher(loc, kappa).sample
         yield compare("parameters in every row", dim, {"every row": each, "shared": shared})
-        threaded = {f"{n} thread(s)": partial(_on_threads, n, shared) for n in (2, cores, 1)}
-        yield compare("threads", dim, threaded)
+        yield compare("threads", dim, _by_threads(shared))
+        larger = partial(tv.VonMisesFisher(loc[0], KAPPA).sample, (8 * rows,))
+        seconds = median_seconds(_by_threads(larger), 2 * window)
+        yield Result("threads, on 8 times the batch", f"d={dim}", seconds)
+
+    # A control: what the machine's cores give to work that is known to scale.
+    matrix = torch.randn(512, 512)
+    seconds = median_seconds(_by_threads(lambda: matrix @ matrix), 4 * window)
+    yield Result("threads, torch's matrix product", "512 x 512", seconds)
 
     for size, dim in itertools.product((elements, 4 * elements), (128, 512, 4096)):
         loc = normalize(torch.randn(dim), dim=-1)
@@ -53,7 +59,10 @@ def results(quick: bool) -> Iterator[Result]:
         yield Result("other laws", case, median_seconds(draws, 2 * window))
 
 
-def _on_threads(threads: int, function: Callable) -> None:
-    torch.set_num_threads(threads)
-    function()
-    torch.set_num_threads(1)
+def _by_threads(function: Callable) -> dict[str, Callable]:
+    def run(threads: int) -> None:
+        torch.set_num_threads(threads)
+        function()
+        torch.set_num_threads(1)
+
+    return {f"{n} thread(s)": partial(run, n) for n in (2, os.cpu_count() or 1, 1)}

@@ -97,7 +97,7 @@ def constant(values: Any, dtype: Any = np.float64) -> Tensor:
 
 def _share(run: Callable[[int, int], None], items: int, threads: int) -> None:
     """Let threads take pieces until none is left, so that a slow or busy one delays nobody."""
-    size = -(-items // (4 * threads))
+    size = -(-items // (8 * threads))
     starts, lock = iter(range(0, items, size)), threading.Lock()
 
     def work() -> None:
