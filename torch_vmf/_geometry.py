@@ -41,6 +41,11 @@ def expanded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor.expand(shape) if torch.jit.is_tracing() or tensor.shape != shape else tensor
 
 
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """New axes after the first, so that it stays in front when the others broadcast."""
+    return tensor[(slice(None), *[None] * (rank - tensor.dim()))]
+
+
 def first_axis(dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (torch.arange(dim, device=device) == 0).to(dtype)
 

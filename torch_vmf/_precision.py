@@ -24,6 +24,12 @@ def precise_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in _DEVICES_WITHOUT_FLOAT64 else torch.float64
 
 
+def rounds_products(tensor: Tensor) -> bool:
+    """Whether float32 matrix products on this tensor's device may run in TF32 or bfloat16."""
+    backend = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
 def least_square(dtype: torch.dtype) -> float:
     """Below this, a sum of squares may have lost digits to underflow."""
     return torch.finfo(dtype).tiny / torch.finfo(dtype).eps

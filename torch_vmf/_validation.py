@@ -50,12 +50,16 @@ def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor)
         )
 
 
-def check_generator(generator: torch.Generator | None, device: torch.device) -> None:
+def check_generator(generator: torch.Generator | None, device: torch.device | None = None) -> None:
+    """Without a device, a generator on any will do."""
     if generator is None:
         return
     if not isinstance(generator, torch.Generator):
-        raise ValueError(f"generator must be a torch.Generator, not {type(generator).__name__}")
-    if generator.device.type != device.type:
+        raise ValueError(
+            f"generator must be a torch.Generator, not {type(generator).__name__}. "
+            "Make one from a seed with torch.Generator().manual_seed(seed)."
+        )
+    if device is not None and generator.device.type != device.type:
         raise ValueError(
             f"generator is on device {generator.device}, but the distribution is on {device}"
         )

@@ -44,7 +44,7 @@ def log_uniform(y: Tensor, dim: int) -> Tensor:
 
 def overshoot(profile: Profile, power: int, y: Tensor, limit: float) -> Tensor:
     """What the log of exp(profile) sin^power gains from `limit` out to y. It is linear there."""
-    edge, excess = torch.full_like(y, limit), (y.abs() - limit).clamp(min=0)
+    edge, excess = y.new_full([1] * y.dim(), limit), (y.abs() - limit).clamp(min=0)
     last, before = profile(torch.stack([edge, edge - 1])).clamp(min=log_zero(y.dtype))
     rate = torch.where(y > 0, last - before, 0) - power
     at_infinity = torch.where(rate.abs() < 1e-9, 0, rate.detach() * math.inf)

@@ -1,12 +1,11 @@
 """Quantiles of y, and draws by inversion, with implicit gradients."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from .._autodiff import differentiable_once, is_differentiated, is_free_to_read
+from .._autodiff import differentiable_once, draw_uniform, is_differentiated, is_free_to_read
 from .._geometry import broadcast_shape
 from .density import along_first
 from .lookup import look_up, search
@@ -31,9 +30,7 @@ def quantile(table: Table, below: Tensor, above: Tensor) -> Tensor:
 
 def draw_y(table: Table, shape: torch.Size, generator: Generator | None) -> Tensor:
     edges = table.edges
-    source: dict[str, Any] = {} if generator is None else {"generator": generator}
-    u = torch.rand(shape, dtype=edges.dtype, device=edges.device, **source)
-    u = u.clamp(min=torch.finfo(u.dtype).eps / 4)
+    u = draw_uniform(shape, edges, generator).clamp(min=torch.finfo(edges.dtype).eps / 4)
     if shape.numel() < _MANY_DRAWS * edges[0].numel():
         return quantile(table, u, 1 - u)
     with torch.no_grad():

@@ -51,6 +51,12 @@ def new_seed(like: Tensor, generator: Generator | None) -> Tensor:
     return torch.randint(2**63 - 1, (), device=like.device, generator=generator)
 
 
+def draw_uniform(shape: Sequence[int], like: Tensor, generator: Generator | None) -> Tensor:
+    """Values in [0, 1). Dynamo cannot trace `generator=None` beside symbolic sizes."""
+    source: dict[str, Any] = {} if generator is None else {"generator": generator}
+    return torch.rand(shape, dtype=like.dtype, device=like.device, **source)
+
+
 def _drift(concentration: Tensor, half_tangent: Tensor, sample: Tensor) -> Tensor:
     return ops.angle_drift(concentration.detach(), half_tangent, sample.shape[-1], sample.dtype)
 

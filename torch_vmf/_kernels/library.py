@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from .._geometry import with_rank
+
 _library = torch.library.Library("torch_vmf", "DEF")
 
 
@@ -23,7 +25,7 @@ def define(
 def mapped_first(tensor: Tensor, axis: int | None, size: int, rank: int = 0) -> Tensor:
     """A view with vmap's axis in front, followed by at least `rank` others."""
     tensor = tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
-    return tensor[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+    return with_rank(tensor, rank + 1)
 
 
 def rewinding(

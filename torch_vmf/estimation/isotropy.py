@@ -10,9 +10,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._geometry import unit
+from .._geometry import unit, with_rank
 from .data import chunk_rows
-from .resultant import Resultant, with_rank
+from .resultant import Resultant
 
 _MOST_ROWS = 256  # They give the degrees to about a tenth, and a cone hardly feels that.
 _SURPRISE = 5  # Isotropic scatter is rejected about once in a thousand samples.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _validation
 from .._autodiff import versine
-from .._geometry import contract, length, polar, unit
+from .._geometry import contract, length, polar, unit, with_rank
 from .._precision import precise, result_dtype
 from .data import NO_SCATTER, ArrayLike, as_points, as_weights, chunk_rows, refuse
 from .inverse_ratio import solve_concentration
@@ -84,8 +84,3 @@ def _corrected_concentration(dim: int, sample: Resultant) -> Tensor:
     # f <= 2. That excess fades with A^2.
     freedom = ((dim - 1) * (size - 1)).clamp(min=3)
     return root * (1 - 2 * square / freedom)
-
-
-def with_rank(tensor: Tensor, rank: int) -> Tensor:
-    """New axes after the first, so that rows line up and batch shapes broadcast."""
-    return tensor[(slice(None), *[None] * (rank - tensor.dim()))]

@@ -2,16 +2,16 @@
 
 import math
 import warnings
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
 from torch.distributions.constraints import Constraint, independent, nonnegative, real_vector
 
 from .. import _validation, constraints
-from .._autodiff import draw
+from .._autodiff import draw, draw_uniform
 from .._base import SphericalDistribution
-from .._geometry import expanded
+from .._geometry import expanded, with_rank
 from .._precision import precise, result_dtype
 from ..estimation.data import ArrayLike, as_points, as_tensor, chunk_rows
 from ..von_mises_fisher import VonMisesFisher
@@ -163,7 +163,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         uniform law, as in R's movMF. Every member of a batch scores all n rows.
         """
         x = as_points(self._on_device(x))
-        x = x[(slice(None), *[None] * (len(self._batch_shape) + 2 - x.dim()))]
+        x = with_rank(x, len(self._batch_shape) + 2)
         self._check_value(x[0])
         shape, count = self._score_shape(x[0]), self._logits.shape[-1]
         total = precise(x.new_zeros(shape))
@@ -180,9 +180,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         draws = shape[: len(shape) - len(self._batch_shape)].numel()
         weights = expanded(self._log_weights().detach().exp(), k.shape).reshape(members, count)
         cumulative = weights.cumsum(-1)
-        # Dynamo cannot trace `generator=None` beside symbolic sizes.
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        levels = 1 - torch.rand((members, draws), dtype=weights.dtype, device=k.device, **source)
+        levels = 1 - draw_uniform((members, draws), weights, generator)
         chosen = torch.searchsorted(cumulative, levels * cumulative[:, -1:]).clamp(max=count - 1).T
         member = torch.arange(members, device=k.device)
         k = k.reshape(members, count)[member, chosen]

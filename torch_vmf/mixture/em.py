@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._autodiff import Normalizer, Term
 from .._geometry import polar, unit
+from .._precision import rounds_products
 from ..estimation.data import chunk_rows
 from ..estimation.inverse_ratio import solve_concentration
 from .dataset import Dataset
@@ -109,10 +110,9 @@ def maximize(expectation: Expectation, concentration: Tensor, held: Tensor) -> P
 
 
 def _float32_suffices(x: Tensor, gaps: Tensor) -> bool:
-    backend = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
     return (
         x.dtype != torch.float64
         and x.numel() > _FLOAT32_SIZE
-        and backend.matmul.fp32_precision not in ("tf32", "bf16")
+        and not rounds_products(x)
         and bool(gaps.min() > _FLOAT32_GAP)
     )

@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 from tqdm import tqdm
 
 from .._precision import result_dtype
+from .._validation import check_generator
 from ..estimation.data import ArrayLike, as_points, as_weights
 from .dataset import Dataset
 from .em import Parameters, expect, maximize
@@ -97,11 +98,7 @@ def search(
 ) -> tuple[Parameters, Convergence]:
     """The best parameters found, heaviest component first, in the dtype of `x` or float32."""
     _check_count("components", components)
-    if generator is not None and not isinstance(generator, Generator):
-        raise ValueError(
-            f"generator must be a torch.Generator, not {type(generator).__name__}. "
-            "Make one from a seed with torch.Generator().manual_seed(seed)."
-        )
+    check_generator(generator)
     x = as_points(x).detach()
     data = Dataset(x, as_weights(weights, x).detach())
     if components > len(data.distinct):

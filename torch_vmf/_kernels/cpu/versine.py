@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._geometry import as_matrices, broadcast_shape, is_pairwise
-from ..._precision import cast, result_dtype
+from ..._precision import cast, result_dtype, rounds_products
 from .launch import Kernel, Launch, cached_plan, reduction
 from .layout import Form, dense, find_rows, form, rows
 from .memory import BLOCK, Pointer, advance, block_of, like, squared_length
@@ -40,7 +40,7 @@ def _plan(first: Form, second: Form) -> tuple[Launch | None, torch.Size]:
 
 def _pairwise(first: Tensor, second: Tensor, shape: torch.Size) -> Tensor:
     dtype = first.dtype
-    if torch.backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16"):  # type: ignore[attr-defined]
+    if rounds_products(first):
         first, second = first.double(), second.double()
     first, second, restore = as_matrices(first.detach(), second.detach(), (*shape, 1))
     first, second = first.contiguous(), second.contiguous()
