@@ -103,7 +103,7 @@ def main(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
     torch.set_default_device("meta")
-    backends.backend_for = lambda tensor: "cuda"
+    backends.backend_for = lambda tensor: "triton"
 
     # Between them, the two architectures see rows below a warp, odd ones, and some beyond a block.
     dims = [3, 2, 1001, 9000] if capability < 90 else [9001, 8, 33, 2]

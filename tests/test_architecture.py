@@ -52,8 +52,8 @@ def test_the_general_route_serves_without_them():
 
 
 def test_ops_of_one_name_do_not_replace_each_other():
-    def declare(module):
-        body = {"schema": "(Tensor x) -> Tensor", "event_ranks": (0,), "__module__": module}
+    def declare(name):
+        body = {"name": name, "schema": "(Tensor x) -> Tensor", "event_ranks": (0,)}
         return type("Mean", (Op,), body)
 
     assert declare("first").registered != declare("second").registered

@@ -62,7 +62,7 @@ def waits():
 
 def test_triton_is_the_default():
     pytest.importorskip("triton")
-    assert backends.backend_for(torch.empty(1)) == "cuda"
+    assert backends.backend_for(torch.empty(1)) == "triton"
 
 
 def test_a_step_never_waits(dtype, backend):

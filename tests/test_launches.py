@@ -8,13 +8,13 @@ import functools
 import pytest
 import torch
 from functorch.compile import aot_module_simplified, make_boxed_func
+from laws import LAWS, PARTS
 from torch.distributions import kl_divergence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_vmf as tv
 from bench.step import direction_step, natural_step, normal_step, spherical_step
-from torch_vmf import _precision
 from torch_vmf._runtime import backends
 
 BATCH = 256
@@ -42,9 +42,12 @@ class Device(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.launches, self.copies = [], []
+        self.launches, self.copies, self.unsafe = [], [], set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if torch.Tag.cudagraph_unsafe in op.tags:
+            self.unsafe.add(op.name())
+            return op(*args, **kwargs or {})  # which makes empty outputs
         if op.namespace == "torch_vmf":
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
@@ -79,7 +82,6 @@ class Device(TorchDispatchMode):
 @pytest.fixture
 def gpu(monkeypatch):
     gpu = Device()
-    monkeypatch.setattr(_precision, "is_plain", lambda: True)  # as it is without the mode
     for owner, name in [(torch, "tensor"), (torch, "as_tensor"), (torch.Tensor, "new_tensor")]:
         monkeypatch.setattr(owner, name, gpu.watching(getattr(owner, name)))
     return gpu
@@ -89,7 +91,7 @@ def gpu(monkeypatch):
 def triton(gpu, monkeypatch):
     """The Triton back end, whose launches are counted and not run."""
     launch = pytest.importorskip("torch_vmf._runtime.cuda.launch", exc_type=ImportError)
-    monkeypatch.setattr(backends, "_default_off_the_cpu", lambda device: "cuda")
+    monkeypatch.setitem(backends._usable, ("auto", torch.device("meta")), "triton")
     monkeypatch.setattr(launch.Launch, "__call__", lambda *args: gpu.launches.append("triton"))
 
 
@@ -134,6 +136,23 @@ def test_numbers_reach_the_device_as_fills(family, dtype, gpu, triton):
         torch.autograd.grad(sum(value.sum() for value in values + tails), loc)
 
     assert not gpu.warm(step).copies
+
+
+@pytest.mark.parametrize("name", [name for name in LAWS if name != "saw"])
+def test_every_op_that_waits_is_kept_out_of_cuda_graphs(name, gpu):
+    torch.distributions.Distribution.set_default_validate_args(False)
+    entry = LAWS[name]
+    vector = torch.empty(5, *entry.space.event_shape(4), device="meta", requires_grad=True)
+    scalar = torch.empty(5, device="meta", requires_grad=True)
+
+    def step():
+        law = entry.build(vector, scalar)
+        x = law.rsample() if law.has_rsample else law.sample()
+        parts = [part(law, entry.space, x) for key, part in PARTS.items() if key not in entry.lacks]
+        sum(part.sum() for part in [*parts, law.log_prob(x), vector]).backward()
+
+    assert not gpu.warm(step).copies
+    assert bool(gpu.unsafe) == (name in ("bingham", "kent", "stiefel", "frames", "rotations"))
 
 
 @pytest.mark.parametrize("natural", [False, True])

@@ -148,7 +148,8 @@ def test_the_portable_draw_reads_no_value_off_the_cpu(dim, family, natural):
 def default_for(monkeypatch):
     """The default back end of a device, without what earlier calls remember."""
     monkeypatch.setattr(backends, "_obstacle_to_triton", backends._obstacle_to_triton.__wrapped__)
-    return lambda name: backends._default_off_the_cpu.__wrapped__(torch.device(name))
+    monkeypatch.setattr(backends, "_usable", {})
+    return lambda name: backends._choose("auto", torch.device(name))
 
 
 def test_other_devices_get_the_portable_back_end(default_for):

@@ -1,12 +1,14 @@
 """Which dtype a result has, and which one it is computed in."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._torch_internals import is_plain, require_memory
+from ._torch_internals import is_fake, is_plain, require_memory
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -15,6 +17,7 @@ FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 UNIT_LENGTH_TOLERANCE = 2**-6
 
 _DEVICES_WITHOUT_FLOAT64 = ("mps",)
+_constants: dict[Any, Tensor] = {}  # None is ever dropped, since a CUDA graph may still read it.
 
 
 def result_dtype(*dtypes: torch.dtype) -> torch.dtype:
@@ -54,15 +57,39 @@ def constant(values: Sequence[float], like: Tensor) -> Tensor:
 
     The result is shared, so it must not be changed.
     """
-    if is_plain() and type(like) is Tensor:
-        return _stored_constant(tuple(values), like.dtype, like.device)
-    return torch.tensor(values, dtype=like.dtype, device="cpu").to(like.device, non_blocking=True)
+    if not is_plain(like) and (torch.compiler.is_compiling() or is_fake(like)):
+        return torch.tensor(values, dtype=like.dtype, device=like.device)  # The graph keeps it.
+    return stored_constant(tuple(values), like.dtype, like.device)
 
 
-@functools.cache  # Nothing is ever dropped, since a CUDA graph may still read it.
-def _stored_constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
+def stored_constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if (found := _constants.get(key := (values, dtype, device))) is not None:
+        return found
+    if is_capturing(device):
+        raise RuntimeError(
+            f"torch_vmf cannot copy its constants to {device} during the capture of a CUDA graph: "
+            "run the same step once before capturing it"
+        )
+    made = in_own_thread(lambda: torch.tensor(values, dtype=dtype, device=device))
+    return _constants.setdefault(key, made)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def in_own_thread(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it out of reach of the caller's modes, and of the memory pool of a CUDA graph.
+
+    The compiler gives that pool all that the calling thread allocates, and then reuses it.
+    """
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(function, *args)
+    except RuntimeError:  # No thread starts once the main thread has ended.
+        with torch.inference_mode(False):
+            return copy_context().run(function, *args)
+    return future.result()
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

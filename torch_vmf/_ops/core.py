@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from .._precision import upcast
 from .._runtime import onnx
+from .._runtime.backends import chosen, use_backend
 from .._torch_internals import (
     below_autograd,
     forward_mode_enabled,
@@ -40,23 +41,26 @@ class Op:
     if their derivative is asked for.
 
     Attributes:
+        name: in `torch.ops.torch_vmf`. Exported programs hold it, so it never changes.
         schema: the arguments and outputs in torch's notation, as in "(Tensor x, int n) -> Tensor".
         event_ranks: for each tensor, how many of its last axes are not batch axes. Batch axes
             broadcast, and come first in every output. A tensor may be None.
         is_random: whether the last tensor is a seed from `new_seed`, with an event rank of 0. If
             the op takes a generator, that comes next.
+        waits: whether `forward` waits for the device, which keeps it out of CUDA graphs.
         keeps_result: whether the pullback gets the result, before the further outputs.
         no_derivative: the message of an op without a pullback.
     """
 
+    name: ClassVar[str]
     schema: ClassVar[str]
     event_ranks: ClassVar[tuple[int, ...]]
     is_random: ClassVar[bool] = False
+    waits: ClassVar[bool] = False
     keeps_result: ClassVar[bool] = False
     no_derivative: ClassVar[str] = "torch_vmf has no derivative of this order"
 
     registered: ClassVar[Callable[..., Any]]
-    _name: ClassVar[str]
     _apply_eagerly: ClassVar[Callable[..., Any]]
     _tensors: ClassVar[int]
     _hides_outputs: ClassVar[bool]
@@ -102,23 +106,23 @@ class Op:
         elif torch.compiler.is_dynamo_compiling():
             from .dynamo import apply_opaquely
 
-            outputs = apply_opaquely(cls._name, *args)
+            outputs = apply_opaquely(cls.name, *args)
         elif torch.onnx.is_in_onnx_export():
             outputs = onnx.trace(cls.forward, *args)
         elif has_torch_function(tensors):
             # A wrapper subclass, such as Pyro's ProvenanceTensor, would lose a Function's graph.
             return handle_torch_function(cls.apply, tensors, *args)
         else:
-            outputs = FUNCTIONS[cls._name].apply(*args)
+            outputs = FUNCTIONS[cls.name].apply(*args)
         return outputs[0] if cls._hides_outputs else outputs
 
     def __init_subclass__(cls) -> None:
         has_pullback = getattr(cls.pullback, "__func__", None) is not vars(Op)["pullback"].__func__
-        cls._name, cls._tensors = f"{cls.__module__}.{cls.__qualname__}", len(cls.event_ranks)
+        cls._tensors = len(cls.event_ranks)
         cls._hides_outputs = has_pullback and "," in cls.schema.partition("->")[2]
         eager, general = _functions(cls)
         cls.registered = _register(cls, general)
-        cls._apply_eagerly, FUNCTIONS[cls._name] = plain_apply(eager), general
+        cls._apply_eagerly, FUNCTIONS[cls.name] = plain_apply(eager), general
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:
@@ -158,15 +162,22 @@ def pullback_of(
         given = dict(zip(wanted, tensors, strict=True))
         return function(*(given.get(place, arg) for place, arg in enumerate(args)))
 
-    result, transpose = torch.func.vjp(of_wanted, *(upcast(args[place]) for place in wanted))[:2]
-    grads = dict(zip(wanted, transpose(grad.to(result.dtype)), strict=True))
+    inputs = [upcast(args[place]) for place in wanted]
+    if is_grad_enabled() and is_plain(grad, *inputs):  # `vjp` refuses hooks on saved tensors.
+        inputs = [tensor.view_as(tensor) for tensor in inputs]  # One may depend on another.
+        result = of_wanted(*inputs)
+        found = torch.autograd.grad(result, inputs, grad.to(result.dtype), create_graph=True)
+    else:
+        result, transpose = torch.func.vjp(of_wanted, *inputs)[:2]
+        found = transpose(grad.to(result.dtype))
+    grads = dict(zip(wanted, found, strict=True))
     return [grads.get(place) for place in range(len(needs))]
 
 
 def _register(op: type[Op], general: type[Function]) -> Any:
     """Define the torch op. A name that is taken raises."""
-    name = op._name.removeprefix("torch_vmf.").removeprefix("_ops.").replace(".", "_")
-    _library.define(name + op.schema, tags=[torch.Tag.nondeterministic_seeded] * op.is_random)
+    name, tags = op.name, [torch.Tag.nondeterministic_seeded] * op.is_random
+    _library.define(name + op.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * op.waits)
     registered = getattr(torch.ops.torch_vmf, name).default
 
     def autograd_kernel(*args: Any) -> Any:
@@ -201,7 +212,7 @@ def _functions(op: type[Op]) -> tuple[type[Function], type[Function]]:
 
     def save(ctx: Any, args: tuple[Any, ...], output: Any) -> tuple[Tensor, ...]:
         saved = args[:count] + (output if hides_outputs else (output,))[first_kept:]
-        ctx.constants = args[count:]
+        ctx.constants, ctx.backend = args[count:], chosen.get()
         ctx.save_for_backward(*saved)
         return saved
 
@@ -211,6 +222,9 @@ def _functions(op: type[Op]) -> tuple[type[Function], type[Function]]:
         return output[0] if hides_outputs else output
 
     def backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> Any:
+        if ctx.backend != chosen.get():
+            with use_backend(ctx.backend):
+                return backward(ctx, grad, *others)
         needs, saved = ctx.needs_input_grad, ctx.saved_tensors
         if grad is None:
             if hides_outputs or all(other is None for other in others):

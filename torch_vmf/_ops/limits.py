@@ -29,6 +29,7 @@ def limit_derivatives(tensor: Tensor, orders: int | Tensor, message: str) -> Ten
 
 
 class Limit(Op):
+    name = "limits_Limit"
     schema = "(Tensor tensor, Tensor? own_orders, int orders, str message) -> Tensor"
     event_ranks = 0, 0
 

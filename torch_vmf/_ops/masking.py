@@ -62,6 +62,7 @@ def nan_unless(result: Tensor, *masks: Tensor | None, event_rank: int = 0) -> Te
 
 
 class NanUnless(Op):
+    name = "masking_NanUnless"
     schema = "(Tensor result, Tensor is_valid) -> Tensor"
     event_ranks = 0, 0
 

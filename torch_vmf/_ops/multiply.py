@@ -32,6 +32,7 @@ def scaled(grad: Real, derivative: Real) -> Real:
 
 
 class Multiply(Op):
+    name = "multiply_Multiply"
     schema = "(Tensor first, Tensor second) -> Tensor"
     event_ranks = 0, 0
 

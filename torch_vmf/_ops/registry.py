@@ -1,4 +1,4 @@
-"""Each op's `autograd.Function` by qualified name, since Dynamo can pass a name but not a class."""
+"""Each op's `autograd.Function` by name, since Dynamo can pass a name but not a class."""
 
 from torch.autograd import Function
 

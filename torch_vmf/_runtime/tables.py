@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._precision import constant
+from .._precision import constant, stored_constant
 
 
 class Table:
@@ -17,10 +17,8 @@ class Table:
     def __init__(self, values: Iterable[float]) -> None:
         self.values = tuple(map(float, values))
 
-    @functools.cache  # noqa: B019 (a CUDA graph may read this memory at any later time)
     def on(self, device: torch.device) -> Tensor:
-        with torch.inference_mode(False):
-            return torch.tensor(self.values, dtype=torch.float64, device=device)
+        return stored_constant(self.values, torch.float64, device)
 
 
 class Series:

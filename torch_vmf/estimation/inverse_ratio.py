@@ -37,6 +37,7 @@ def solve_concentration(dim: int, ratio: Tensor, gap: Tensor) -> Tensor:
 class InverseRatio(Op):
     """A root that has been found, with the inverse function's derivative 1 / A'."""
 
+    name = "estimation_inverse_ratio_InverseRatio"
     schema = "(Tensor ratio, Tensor root, int dim) -> Tensor"
     event_ranks = 0, 0
     keeps_result = True

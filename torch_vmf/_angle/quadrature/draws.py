@@ -63,6 +63,7 @@ def _invert_series(table: Table, u: Tensor) -> Tensor:
 class InvertSeries(Op):
     """The point in [0, 1] with this share of the mass below it, from the density at the nodes."""
 
+    name = "_angle_quadrature_draws_InvertSeries"
     schema = "(Tensor density, Tensor share) -> Tensor"
     event_ranks = 0, 0
 

@@ -25,6 +25,7 @@ def map_as_rows(op: type[Op], info: Any, axes: Any, args: Any, place: int) -> tu
 
 
 class Search(Op):
+    name = "_angle_quadrature_lookup_Search"
     schema = "(Tensor table, Tensor values) -> Tensor"
     event_ranks = 0, 0
 

@@ -84,6 +84,7 @@ class Split(Op):
     It gives the panels that stay, the starts and ends of the new pieces, and their nodes.
     """
 
+    name = "_angle_quadrature_panels_Split"
     schema = (
         "(Tensor panels, int count, int parts, bool relative_tails, int dim, float? tolerance)"
         " -> (Tensor, Tensor, Tensor)"
@@ -118,6 +119,7 @@ class Split(Op):
 class Examine(Op):
     """Panels from starts and ends, by the Chebyshev coefficients of the density on each."""
 
+    name = "_angle_quadrature_panels_Examine"
     schema = "(Tensor pieces, Tensor y, Tensor profile, int dim, bool relative_tails) -> Tensor"
     event_ranks = 0, 0, 0
 

@@ -13,7 +13,7 @@ from torch import Generator, Tensor
 
 from ..._geometry import broadcast_shape
 from ..._precision import precise_dtype
-from ..._runtime.backends import kernels
+from ..._runtime.backends import dispatch
 from ..._runtime.binding import Choices
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
@@ -53,6 +53,7 @@ def _kernel(order: int, family: str, dim: int, dtype: torch.dtype, out: torch.dt
 
 
 class DrawAngle(Op):
+    name = "angle_DrawAngle"
     schema = (
         "(Tensor k, Tensor seed, Generator? generator, str family, int dim, ScalarType dtype)"
         " -> Tensor"
@@ -62,7 +63,7 @@ class DrawAngle(Op):
 
     @staticmethod
     def forward(k: Tensor, *args: Any) -> Tensor:
-        return kernels(__name__, k).draw(k, *args)
+        return dispatch(__name__, "draw", k, k, *args)
 
     @staticmethod
     def fake(k: Tensor, *args: Any) -> Tensor:
@@ -72,6 +73,7 @@ class DrawAngle(Op):
 class ImplicitAngle(Op):
     """A value of t that has been found, as a function of k."""
 
+    name = "angle_ImplicitAngle"
     schema = _ARGUMENTS + " -> Tensor"
     event_ranks = 0, 0
     keeps_result = True
@@ -93,6 +95,7 @@ class ImplicitAngle(Op):
 class AngleDerivative(Op):
     """dy/dk, which is dtheta/dk over sin(theta). It is precise, and as exact as `dtype`."""
 
+    name = "angle_AngleDerivative"
     schema = _ARGUMENTS + " -> Tensor"
     event_ranks = 0, 0
 
@@ -114,6 +117,7 @@ class AngleDerivative(Op):
 
 
 class SecondAngleDerivatives(Op):
+    name = "angle_SecondAngleDerivatives"
     schema = _ARGUMENTS + " -> (Tensor, Tensor)"
     event_ranks = 0, 0
     no_derivative = "samples, quantiles and tails have no third derivative in the concentration"

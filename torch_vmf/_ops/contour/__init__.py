@@ -16,7 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..small_rows import kernels_for_size
+from ..._precision import constant
+from ..small_rows import dispatch_small
 from . import portable
 from .formulas import MOST_TAIL_SIZE, log_constant
 from .formulas import NODES as NODES
@@ -35,8 +36,9 @@ def resolvent_moments(
 
     Depth i holds for `counts[i]` coordinates, by default one. Then b_i is the length of b in them.
     """
-    run = kernels_for_size(__name__, depths).resolvent_moments
-    log, first, second = run(depths, *_coefficients(depths, b, counts))
+    log, first, second = dispatch_small(
+        __name__, "resolvent_moments", depths, *_coefficients(depths, b, counts)
+    )
     return ResolventMoments(
         log + log_constant((sum(counts) or depths.shape[-1]) / 2), first, second
     )
@@ -56,11 +58,11 @@ def tail_moments(depths: Tensor, x: Tensor) -> Tensor:
     The contour is that of all the depths but the last. K is `formulas.tail` at z plus that one.
     """
     halves = half_counts((1,) * (depths.shape[-1] - 1) + (0,), depths)
-    return kernels_for_size(__name__, depths, MOST_TAIL_SIZE).tail_moments(depths, x, halves)
+    return dispatch_small(__name__, "tail_moments", depths, x, halves, most=MOST_TAIL_SIZE)
 
 
 def half_counts(counts: tuple[int, ...], like: Tensor) -> Tensor:
-    return like.new_tensor(counts or (1,) * like.shape[-1]) / 2
+    return constant(counts or (1,) * like.shape[-1], like) / 2
 
 
 def _coefficients(

@@ -100,8 +100,10 @@ class FirstCumulants(Op):
     It is empty unless `saves` is set and the family has a use for it.
     """
 
+    name = "cumulants_FirstCumulants"
     schema = f"(Tensor natural, bool saves, {_FAMILY}) -> (Tensor log, Tensor mean, Tensor saved)"
     event_ranks = (2,)
+    waits = True
 
     @staticmethod
     def forward(natural: Tensor, saves: bool, *family: Any) -> tuple[Tensor, ...]:
@@ -116,6 +118,7 @@ class FirstCumulants(Op):
 class LogPartition(Op):
     """Attaches the derivative to a value from `FirstCumulants`."""
 
+    name = "cumulants_LogPartition"
     schema = f"(Tensor natural, Tensor value, Tensor mean, Tensor saved, {_FAMILY}) -> Tensor"
     event_ranks = 2, 0, 2, 2
 
@@ -132,6 +135,7 @@ class LogPartition(Op):
 class Mean(Op):
     """Attaches the derivative to a value from `FirstCumulants`."""
 
+    name = "cumulants_Mean"
     schema = f"(Tensor natural, Tensor value, Tensor saved, {_FAMILY}) -> Tensor"
     event_ranks = 2, 2, 2
 
@@ -146,8 +150,10 @@ class Mean(Op):
 
 
 class Covariance(Op):
+    name = "cumulants_Covariance"
     schema = f"(Tensor natural, Tensor saved, Tensor direction, {_FAMILY}) -> Tensor"
     event_ranks = 2, 2, 2
+    waits = True
 
     @staticmethod
     def forward(natural: Tensor, saved: Tensor, direction: Tensor, *family: Any) -> Tensor:
@@ -175,8 +181,10 @@ def _third_cumulant(natural: Tensor, first: Tensor, second: Tensor, *family: Any
 class ThirdCumulant(Op):
     """`natural` comes through `limit_derivatives`, which raises if its gradient is ever used."""
 
+    name = "cumulants_ThirdCumulant"
     schema = f"(Tensor natural, Tensor first, Tensor second, {_FAMILY}) -> Tensor"
     event_ranks = 2, 2, 2
+    waits = True
 
     @staticmethod
     def forward(natural: Tensor, first: Tensor, second: Tensor, *family: Any) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..._precision import constant
 from .subsets import Subsets
 
 _SERIES_REACH = 128.0  # The series overflows past 700, and is the slower method well before that.
@@ -118,7 +119,7 @@ def _integrate(subsets: Subsets, rows: int, s: Tensor) -> tuple[Tensor, Tensor]:
         table[:, :, 1:] = first[..., None] * table[:, :, 1:] - own
     history = subsets.arrange(table * (-scale.log).exp()[..., None, None])
 
-    multistep = s.new_tensor(_MULTISTEP)
+    multistep = constant(sum(_MULTISTEP, ()), s).view(2, _ORDER)
     rolled = [multistep.roll(oldest, 1) for oldest in range(_ORDER)]
     flat, slots = history.view(_ORDER, -1), history.flatten(2, 3).unbind()
     shape, tall = history.shape[1:], slots[0].shape
@@ -150,7 +151,7 @@ def _coefficients(
         scale = _laplace(rows, point)
         # A column's matrix [[0, u s], [u s, -spare]] has eigenvalues (-spare +- gap) / 2.
         gap, root = ((size**2 + 4 * point * point).sqrt() for size in (spare, rows))
-        turns = subsets.rotations(torch.atan2(2 * point, s.new_tensor(spare)) / 2)
+        turns = subsets.rotations(torch.atan2(2 * point, s.new_full((), spare)) / 2)
         # The sum of the upper eigenvalues, less the scale's rate of growth.
         rate = columns / 2 * (1 - (rows + spare) / (root + gap)).sum(-1) - scale.correction
         tables = [

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._geometry import across, broadcast_shape, direction_or_zero, row_dot
 from ..._precision import precise_dtype, upcast
-from ..._runtime.backends import kernels
+from ..._runtime.backends import dispatch
 from ..core import Gradients, Op, scale_gradient
 
 
@@ -33,12 +33,13 @@ def _direction_pullback(grad: Tensor, vector: Tensor) -> Tensor:
 class Length(Op):
     """In the precise dtype. It is NaN where an entry is not finite. Zero has a gradient of zero."""
 
+    name = "direction_Length"
     schema = "(Tensor vector) -> Tensor"
     event_ranks = (1,)
 
     @staticmethod
     def forward(vector: Tensor) -> Tensor:
-        return kernels(__name__, vector).lengths(vector)
+        return dispatch(__name__, "lengths", vector, vector)
 
     @staticmethod
     def fake(vector: Tensor) -> Tensor:
@@ -55,12 +56,13 @@ class Scale(Op):
     Without `normalize` a factor of zero gives zero even for NaN, as a cotangent must.
     """
 
+    name = "direction_Scale"
     schema = "(Tensor vector, Tensor factor, bool normalize) -> Tensor"
     event_ranks = 1, 0
 
     @staticmethod
     def forward(vector: Tensor, factor: Tensor, normalize: bool) -> Tensor:
-        return kernels(__name__, vector).scale(vector, factor, normalize)
+        return dispatch(__name__, "scale", vector, vector, factor, normalize)
 
     @staticmethod
     def fake(vector: Tensor, factor: Tensor, normalize: bool) -> Tensor:
@@ -83,12 +85,13 @@ class Scale(Op):
 class CoordinateVariance(Op):
     """Of a law with these variances along the vector and across it, in the vector's dtype."""
 
+    name = "direction_CoordinateVariance"
     schema = "(Tensor vector, Tensor along, Tensor across) -> Tensor"
     event_ranks = 1, 0, 0
 
     @staticmethod
     def forward(vector: Tensor, along: Tensor, across: Tensor) -> Tensor:
-        return kernels(__name__, vector).coordinate_variance(vector, along, across)
+        return dispatch(__name__, "coordinate_variance", vector, vector, along, across)
 
     @staticmethod
     def fake(vector: Tensor, along: Tensor, across: Tensor) -> Tensor:

@@ -66,6 +66,7 @@ def _kernel(
 class Divergence(Op):
     """A vector without a `k` is natural. It also returns the versines and each law's table."""
 
+    name = "divergence_Divergence"
     schema = (
         "(Tensor p_vector, Tensor? p_k, Tensor q_vector, Tensor? q_k, ScalarType dtype)"
         " -> (Tensor, Tensor, Tensor, Tensor)"
@@ -137,6 +138,7 @@ class Divergence(Op):
 class DivergenceBackward(Op):
     """`formulas.gradients` of p, or of `both` laws."""
 
+    name = "divergence_DivergenceBackward"
     schema = (
         "(Tensor grad, Tensor versines, Tensor p_k, Tensor p, Tensor q_k, Tensor q, bool p_natural,"
         " bool q_natural, bool both) -> Tensor[]"

@@ -13,8 +13,10 @@ _NO_DERIVATIVE = "fit has no derivative: detach x and the weights"
 
 
 class FitNatural(Op):
+    name = "fit_natural_FitNatural"
     schema = "(Tensor mean, str family) -> Tensor"
     event_ranks = (2,)
+    waits = True
     no_derivative = _NO_DERIVATIVE
 
     @staticmethod
@@ -31,8 +33,10 @@ class FitNatural(Op):
 class FitKent(Op):
     """From E[x] and E[xx'], the frame and a vector of the concentration and the ovalness."""
 
+    name = "fit_natural_FitKent"
     schema = "(Tensor mean, Tensor scatter) -> (Tensor frame, Tensor parameters)"
     event_ranks = 1, 2
+    waits = True
     no_derivative = _NO_DERIVATIVE
 
     @staticmethod

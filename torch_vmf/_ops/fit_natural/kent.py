@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._geometry import polar, row_dot, unit
 from ..._numerics.float64 import in_chunks
 from ..._numerics.limits import LARGEST_PARAMETER, is_in_range
+from ..._precision import constant
 from ..contour import NODES
 from ..cumulants import diagonal
 from .newton import MOST_STEPS, TOLERANCE, check_convergence, check_spread
@@ -40,7 +41,7 @@ def _search(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     length = row_dot(frame[..., 0], mean[..., 0])
     k = length * (3 - length**2) / (1 - length**2).clamp(min=0.1 / LARGEST_PARAMETER)
     parameters = torch.cat([k, 0 * k], -1)  # about the von Mises-Fisher fit
-    lengths = k.new_tensor(_LENGTHS).view(-1, *[1] * k.dim())
+    lengths = constant(_LENGTHS, k).view(-1, *[1] * k.dim())
     is_done = torch.zeros_like(k, dtype=torch.bool)
     for count in range(MOST_STEPS):
         step, gain = _newton(parameters, frame.mT @ mean, frame.mT @ scatter @ frame)
@@ -95,7 +96,7 @@ def _newton(parameters: Tensor, mean: Tensor, scatter: Tensor) -> tuple[Tensor, 
     slopes = _statistics(*once)  # (..., turn, statistic)
     bends = (_statistics(*turned(*once)) * parameters[..., None, None, :]).sum(-1)
 
-    natural, basis = diagonal.kent(parameters), diagonal.kent(turns.new_tensor([[1, 0], [0, 1]]))
+    natural, basis = diagonal.kent(parameters), diagonal.kent(turns.new_ones(2).diag_embed())
     expected = (diagonal.moments(natural)[1][..., None, :, :] * basis).sum((-2, -1))
     covariance = (
         diagonal.covariance(natural[..., None, :, :], basis).flatten(-2) @ basis.flatten(1).T

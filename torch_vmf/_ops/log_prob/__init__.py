@@ -45,6 +45,7 @@ def _kernels(
 class LogProb(Op):
     """Without `k`, the vector is natural. It also returns the versines and a table of terms."""
 
+    name = "log_prob_LogProb"
     schema = (
         "(Tensor value, Tensor vector, Tensor? k, bool wrt_area, ScalarType dtype)"
         " -> (Tensor, Tensor, Tensor)"
@@ -95,6 +96,7 @@ def _backward_kernel(dtype: torch.dtype, natural: bool) -> Elementwise:
 
 
 class LogProbBackward(Op):
+    name = "log_prob_LogProbBackward"
     schema = "(Tensor grad, Tensor versines, Tensor k, Tensor table, bool natural) -> Tensor[]"
     event_ranks = 0, 0, 0, 1
 

@@ -43,8 +43,10 @@ def _scaled(matrix: Tensor) -> Tensor:
 class PolarFactor(Op):
     """The Q of F = Q S, with S symmetric. The turn W = Q'dQ solves S W + W S = Q'dF - dF'Q."""
 
+    name = "nearest_PolarFactor"
     schema = "(Tensor matrix) -> Tensor"
     event_ranks = (2,)
+    waits = True
     keeps_result = True
 
     @staticmethod
@@ -68,8 +70,10 @@ class PolarFactor(Op):
 class TopEigenvector(Op):
     """The v of a symmetric B. With the eigenvalue t, (t - B) dv is the part of dB v across v."""
 
+    name = "nearest_TopEigenvector"
     schema = "(Tensor matrix) -> Tensor"
     event_ranks = (2,)
+    waits = True
     keeps_result = True
 
     @staticmethod
@@ -91,8 +95,10 @@ class TopEigenvector(Op):
 class Solve(Op):
     """The X of X S = B, or of X S + S X = B, for a symmetric S. B = 0 gives 0 whatever S is."""
 
+    name = "nearest_Solve"
     schema = "(Tensor system, Tensor right, bool two_sided) -> Tensor"
     event_ranks = 2, 2
+    waits = True
     keeps_result = True
 
     @staticmethod

@@ -86,6 +86,7 @@ def _with_derivative(family: str, dim: float, name: str, dtype: torch.dtype) -> 
 class Term(Op):
     """It also returns the derivative, where that is another term."""
 
+    name = "normalizer_Term"
     schema = "(Tensor k, str family, float dim, str name, ScalarType dtype) -> (Tensor, Tensor)"
     event_ranks = (0,)
 
@@ -125,6 +126,7 @@ class Term(Op):
 class NaturalTerm(Op):
     """It also returns the derivative in k^2 / 2, where that is another term."""
 
+    name = "normalizer_NaturalTerm"
     schema = "(Tensor natural, float dim, str name, ScalarType dtype) -> (Tensor, Tensor)"
     event_ranks = (1,)
 

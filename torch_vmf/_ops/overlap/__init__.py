@@ -51,6 +51,7 @@ def _kernel(
 class Overlap(Op):
     """A vector without a `k` is natural. It also returns the gaps and each law's table."""
 
+    name = "overlap_Overlap"
     schema = (
         "(Tensor p_vector, Tensor? p_k, Tensor q_vector, Tensor? q_k, int kind, ScalarType dtype)"
         " -> (Tensor, Tensor, Tensor, Tensor)"
@@ -105,6 +106,7 @@ class Overlap(Op):
 class OverlapBackward(Op):
     """`formulas.gradients`. Unless a law is natural the last two are equal, and come once."""
 
+    name = "overlap_OverlapBackward"
     schema = (
         "(Tensor grad, Tensor gaps, Tensor p_k, Tensor p, Tensor q_k, Tensor q, int dim,"
         " ScalarType dtype, int kind, bool p_natural, bool q_natural) -> Tensor[]"

@@ -60,6 +60,7 @@ def _square_term(name: str, square: Tensor, dim: float) -> Tensor:
 class SquareTerm(Op):
     """L or A / k as a function of k^2, in which they are smooth at zero."""
 
+    name = "overlap_reference_SquareTerm"
     schema = "(Tensor square, float dim, str name) -> Tensor"
     event_ranks = (0,)
 

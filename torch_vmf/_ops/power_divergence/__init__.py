@@ -66,6 +66,7 @@ class Rise(Op):
     The vercosine is 2 minus the versine, with more digits. It gets no gradient of its own.
     """
 
+    name = "power_divergence_Rise"
     schema = (
         "(Tensor k, Tensor versine, Tensor vercosine, int dim, ScalarType dtype, str name)"
         " -> (Tensor, Tensor, Tensor)"

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._geometry import contract, length, with_rank
 from ..._precision import precise_dtype
-from ..._runtime.backends import backend_for, kernels
+from ..._runtime.backends import backend_for, dispatch
 from ..._sparse import SparseRows
 from ..core import is_differentiated
 from . import portable
@@ -22,27 +22,27 @@ def lengths(x: Chunk) -> Tensor:
     """The precise length of each row."""
     if isinstance(x, Tensor):
         return length(x).squeeze(-1)
-    return _backend(x.values).sparse_lengths(upcast_rows(x))
+    return _run("sparse_lengths", upcast_rows(x))
 
 
 def project(x: Chunk, vectors: Tensor) -> Tensor:
     """`vectors @ x.T`, of shape (K, rows)."""
     if isinstance(x, Tensor):
         return vectors @ x.T
-    return _backend(x.values, vectors).sparse_project(x, vectors)
+    return _run("sparse_project", x, vectors)
 
 
 def combine(x: Chunk, weights: Tensor) -> Tensor:
     """`weights @ x`, of shape (K, d)."""
     if isinstance(x, Tensor):
         return weights @ x
-    return _backend(x.values, weights).sparse_combine(x, weights)
+    return _run("sparse_combine", x, weights)
 
 
 def sum_directions(x: Chunk, weights: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The weighted sum of the rows' directions, of this shape (..., d), and the rows' lengths."""
     if isinstance(x, Tensor) and len(shape) == 1:
-        return _backend(x, weights).sum_directions(x, weights)
+        return _run("sum_directions", x, weights)
     x = upcast_rows(x)
     row_lengths = lengths(x)
     factors = with_rank(weights, len(shape)) / with_rank(row_lengths, len(shape))
@@ -53,8 +53,9 @@ def sum_directions(x: Chunk, weights: Tensor, shape: tuple[int, ...]) -> tuple[T
     return sums.reshape(shape), row_lengths
 
 
-def _backend(*tensors: Tensor) -> Any:
+def _run(function: str, x: Chunk, *others: Tensor) -> Any:
     """Only the CPU has kernels, and they have no derivatives."""
-    if tensors[0].is_cpu and not is_differentiated(*tensors) and backend_for(tensors[0]) == "cpu":
-        return kernels(__name__, tensors[0])
-    return portable
+    like = x if isinstance(x, Tensor) else x.values
+    if like.is_cpu and not is_differentiated(like, *others) and backend_for(like) == "numba":
+        return dispatch(__name__, function, like, x, *others)
+    return getattr(portable, function)(x, *others)

@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 
 from ..._geometry import broadcast_shape, direction_or_zero, expanded
 from ..._precision import result_dtype, upcast
-from ..._runtime.backends import kernels
+from ..._runtime.backends import dispatch
 from ..angle import AngleDerivative, ImplicitAngle
 from ..core import Gradients, Op, is_differentiated, new_seed
 from ..direction import Length
@@ -48,13 +48,14 @@ def _fake(loc: Tensor, k: Tensor, natural: bool) -> tuple[Tensor, Tensor]:
 class Sample(Op):
     """With `natural`, `k` is the length of `loc`. A back end's `draw` gives its first `outputs`."""
 
+    name = "sample_Sample"
     schema = _ARGUMENTS + " -> Tensor"
     event_ranks = 1, 0, 0
     is_random = True
 
     @staticmethod
     def forward(loc: Tensor, *args: Any) -> Tensor:
-        return kernels(__name__, loc).draw(1, loc, *args)[0]
+        return dispatch(__name__, "draw", loc, 1, loc, *args)[0]
 
     @staticmethod
     def fake(loc: Tensor, k: Tensor, *args: Any) -> Tensor:
@@ -64,13 +65,14 @@ class Sample(Op):
 class Rsample(Op):
     """It also returns t, the tangent of half the angle."""
 
+    name = "sample_Rsample"
     schema = _ARGUMENTS + " -> (Tensor, Tensor)"
     event_ranks = 1, 0, 0
     is_random = keeps_result = True
 
     @staticmethod
     def forward(loc: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        return kernels(__name__, loc).draw(2, loc, *args)
+        return dispatch(__name__, "draw", loc, 2, loc, *args)
 
     @staticmethod
     def fake(loc: Tensor, k: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -101,11 +103,12 @@ class Rsample(Op):
 class RsampleInHalf(Rsample):
     """Half precision rounds a tight sample's tangent away, so this also returns x - mu."""
 
+    name = "sample_RsampleInHalf"
     schema = _ARGUMENTS + " -> (Tensor, Tensor, Tensor)"
 
     @staticmethod
     def forward(loc: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        return kernels(__name__, loc).draw(3, loc, *args)
+        return dispatch(__name__, "draw", loc, 3, loc, *args)
 
     @staticmethod
     def fake(loc: Tensor, k: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -116,6 +119,7 @@ class RsampleInHalf(Rsample):
 class SampleBackward(Op):
     """Each row's gradient in `loc` and in `k`. With `is_chord`, `x` holds x - mu."""
 
+    name = "sample_SampleBackward"
     schema = (
         "(Tensor grad, Tensor x, Tensor loc, Tensor k, Tensor t, str family, bool needs_k,"
         " bool is_chord, bool natural) -> (Tensor, Tensor)"
@@ -124,7 +128,7 @@ class SampleBackward(Op):
 
     @staticmethod
     def forward(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-        return kernels(__name__, grad).backward(grad, *args)
+        return dispatch(__name__, "backward", grad, grad, *args)
 
     @staticmethod
     def fake(grad: Tensor, x: Tensor, loc: Tensor, k: Tensor, t: Tensor, *_: Any) -> tuple:

@@ -27,8 +27,10 @@ class SampleBingham(Op):
     The further output has B's eigenvectors as columns, above a last row of their depths.
     """
 
+    name = "sample_bingham_SampleBingham"
     schema = "(Tensor natural, Tensor rows, Tensor seed, str form) -> (Tensor x, Tensor spectrum)"
     event_ranks = 2, 0, 0
+    waits = True
     is_random = keeps_result = True
 
     @staticmethod
@@ -55,6 +57,7 @@ class Pullback(Op):
     A sample's Jacobian has d^3 entries, so it is applied and never stored.
     """
 
+    name = "sample_bingham_Pullback"
     schema = "(Tensor spectrum, Tensor x, Tensor cotangent) -> Tensor"
     event_ranks = 2, 1, 1
 
@@ -81,6 +84,7 @@ class Pullback(Op):
 class Pushforward(Op):
     """The samples' change along a tangent of B: the transpose of `Pullback`."""
 
+    name = "sample_bingham_Pushforward"
     schema = "(Tensor spectrum, Tensor x, Tensor tangent) -> Tensor"
     event_ranks = 2, 1, 2
 

@@ -10,8 +10,10 @@ from . import portable
 class SampleFrames(Op):
     """A frame for each entry of `rows`, which gives only its shape."""
 
+    name = "sample_frames_SampleFrames"
     schema = "(Tensor natural, Tensor rows, Tensor seed) -> Tensor"
     event_ranks = 2, 0, 0
+    waits = True
     is_random = True
 
     @staticmethod

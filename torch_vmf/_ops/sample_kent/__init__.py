@@ -21,8 +21,10 @@ _NO_SECOND_DERIVATIVE = "samples have no second derivative in the concentration 
 class SampleKent(Op):
     """A unit vector for each entry of `rows`, which gives only its shape."""
 
+    name = "sample_kent_SampleKent"
     schema = "(Tensor parameters, Tensor rows, Tensor seed) -> Tensor"
     event_ranks = 1, 0, 0
+    waits = True
     is_random = keeps_result = True
 
     @staticmethod
@@ -44,8 +46,10 @@ class SampleKent(Op):
 class Velocity(Op):
     """dx / d parameters, of shape (..., 2, 3)."""
 
+    name = "sample_kent_Velocity"
     schema = "(Tensor parameters, Tensor x) -> Tensor"
     event_ranks = 1, 1
+    waits = True
 
     @staticmethod
     def forward(parameters: Tensor, x: Tensor) -> Tensor:

@@ -76,4 +76,4 @@ def _truncated_normal(centre: Tensor | float, precision: Tensor, uniform: Tensor
 
 def major_first(x: Tensor, ovalness: Tensor) -> Tensor:
     """Swap the last two coordinates where the ovalness is negative."""
-    return x.where(ovalness[..., None] >= 0, x[..., [0, 2, 1]])
+    return x.where(ovalness[..., None] >= 0, x.flip(-1).roll(1, -1))

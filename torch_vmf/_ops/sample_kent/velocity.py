@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._numerics.float64 import in_chunks
+from ..._precision import constant
 from ..._runtime.tables import gauss_legendre
 from ..cumulants import diagonal
 from ..cumulants import portable as cumulants
@@ -23,7 +24,7 @@ _RULE = gauss_legendre(_NODES)
 def along_parameters(parameters: Tensor, x: Tensor) -> Tensor:
     """dx / d(k, ovalness), of shape (..., 2, 3)."""
     ovalness, sizes = parameters[..., 1], parameters.abs()
-    natural, along_k = diagonal.kent(sizes), diagonal.kent(x.new_tensor([1, 0]))
+    natural, along_k = diagonal.kent(sizes), diagonal.kent(constant([1, 0], x))
     mean = cumulants.moments(natural, False, "diagonal", ())[1]
     variance = cumulants.covariance(natural, None, along_k, "diagonal", ())[..., 0, 0]
     moments = torch.stack([mean[..., 0, 0], variance.sqrt(), mean[..., 1, 1] - mean[..., 1, 2]], -1)
@@ -55,7 +56,7 @@ def _polar_velocity(parameters: Tensor, moments: Tensor, theta: Tensor) -> Tenso
     versine = 2 * (theta / 2).sin() ** 2
     last = versine + _REACH * deviation.copysign(versine - (1 - mean))
     span = 2 * (last / 2).clamp(0, 1).sqrt().asin() - theta
-    u, weights = theta.new_tensor(_RULE)
+    u, weights = (constant(part, theta) for part in _RULE)
     step = span * (u * u * (3 - 2 * u))  # This gathers nodes at both ends.
     angle = theta + step
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._numerics.limits import check_range
 from ..._precision import constant
-from ..small_rows import kernels_for_size
+from ..small_rows import dispatch_small
 
 
 class Spectrum(NamedTuple):
@@ -19,7 +19,7 @@ class Spectrum(NamedTuple):
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """`torch.linalg.eigh`, for symmetric float64 matrices whose entries are below 1e301."""
-    return kernels_for_size(__name__, matrix).eigh(matrix)
+    return dispatch_small(__name__, "eigh", matrix)
 
 
 class QuadraticForm:

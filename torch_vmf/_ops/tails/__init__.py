@@ -73,6 +73,7 @@ def log_density(k: Tensor, y: Tensor, family: str, dim: int) -> Tensor:
 class AngleLogProb(Op):
     """`formulas.log_prob`. It has no derivative."""
 
+    name = "tails_AngleLogProb"
     schema = (
         "(Tensor k, Tensor value, str family, int dim, ScalarType dtype, int variable,"
         " int doublings, int sines) -> Tensor"
@@ -91,6 +92,7 @@ class AngleLogProb(Op):
 class Tail(Op):
     """The mass above the value's y with `upper`, else below it. For derivatives use `LogTail`."""
 
+    name = "tails_Tail"
     schema = (
         "(Tensor k, Tensor value, str family, int dim, ScalarType dtype, int variable, bool upper,"
         " bool in_logs) -> Tensor"
@@ -113,6 +115,7 @@ class Tail(Op):
 class LogTail(Op):
     """Of y, in the precise dtype. It also returns its derivative in y."""
 
+    name = "tails_LogTail"
     schema = "(Tensor k, Tensor y, str family, int dim, bool upper) -> (Tensor, Tensor)"
     event_ranks = 0, 0
     keeps_result = True
@@ -146,6 +149,7 @@ class Quantile(Op):
     Only the variable y has derivatives. At a mass of 0 or 1 they are zero.
     """
 
+    name = "tails_Quantile"
     schema = (
         "(Tensor k, Tensor mass, str family, int dim, ScalarType dtype, int variable, bool upper)"
         " -> Tensor"
@@ -189,6 +193,7 @@ def _expectation(family: str, dim: int, dtype: torch.dtype, *flags: int) -> Elem
 class Expectation(Op):
     """The derivative of this order in k of E[(value - centre)^power]. `centre` is a constant."""
 
+    name = "tails_Expectation"
     schema = (
         "(Tensor k, Tensor centre, str family, int dim, int variable, int power, int order)"
         " -> Tensor"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._geometry import broadcast_shape, contract, is_pairwise
 from ..._precision import cast, precise_dtype, result_dtype, rounds_products
-from ..._runtime.backends import kernels
+from ..._runtime.backends import dispatch
 from ..core import Gradients, Op
 from ..direction import Length, Scale
 from ..limits import can_sync
@@ -45,12 +45,13 @@ def parameter_gradients(
 
 
 class Versine(Op):
+    name = "versine_Versine"
     schema = "(Tensor first, Tensor second, ScalarType dtype) -> Tensor"
     event_ranks = 1, 1
 
     @staticmethod
     def forward(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-        return kernels(__name__, first).versine(first, second, dtype)
+        return dispatch(__name__, "versine", first, first, second, dtype)
 
     @staticmethod
     def fake(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,6 +83,7 @@ class VersineBackward(Op):
     The `versines`, if they are given, may show that all pairs need no float64.
     """
 
+    name = "versine_VersineBackward"
     schema = (
         "(Tensor pull, Tensor? radial, Tensor moved, Tensor fixed, Tensor? versines, bool natural)"
         " -> Tensor"
@@ -107,7 +109,7 @@ class VersineBackward(Op):
         if is_pairwise(moved.shape, fixed.shape):
             pull, fixed = _resultant(pull, moved, fixed, versines)
             radial = None if radial is None else radial.sum_to_size(pull.shape)
-        out = kernels(__name__, pull).backward(pull, radial, moved, fixed, natural)
+        out = dispatch(__name__, "backward", pull, pull, radial, moved, fixed, natural)
         return cast(out if out.shape == moved.shape else out.sum_to_size(moved.shape), dtype)
 
     @staticmethod

@@ -114,14 +114,7 @@ class _Entry:
 @functools.cache
 def _environment() -> str:
     """All that a kernel's machine code depends on, but for the processor."""
-    package = Path(__file__).parents[2]
-    sources = [
-        p for part in ("_numerics", "_ops", "_runtime") for p in (package / part).rglob("*.py")
-    ]
-    sources = [
-        p
-        for p in sources
-        if p.stem not in ("__init__", "portable", "cuda") and p.parent.name != "cuda"
-    ]
+    package = Path(__file__).parents[2]  # Kernels import only from its private modules.
+    sources = [*package.glob("_*.py"), *package.glob("_*/**/*.py")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
     return f"{digest} {sys.version} {numba.__version__} {llvmlite.__version__}"

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..._torch_internals import empty_on_cpu
-from ..backends import compiling
+from ..backends import compiling, reporting
 from ..binding import Binder, Choices, label
 from ..tables import Series, Table
 from . import primitives
@@ -98,7 +98,7 @@ class Kernel:
 
     def _variant(self, constants: Any, dtypes: Any, choices: Choices) -> Any:
         key = constants, dtypes, choices
-        with compiling:
+        with compiling, reporting("numba", "could not compile a kernel"):
             if key not in self._variants:
                 names = [label(self._function), constants, dtypes, *(label(v) for _, v in choices)]
                 entry = binder.copy(_entry, ())

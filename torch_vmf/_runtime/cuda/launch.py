@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
-from ..backends import compiling
+from ..backends import KernelError, compiling, reporting
 from ..binding import Binder, Choices
 from ..tables import Series
 from . import primitives
@@ -61,7 +61,7 @@ class Kernel:
 
     def plan(self, tile: Tile, total: int, *rest: Any, choices: Choices = ()) -> "Launch":
         """A launch that lacks only its tensors, whose dtypes must be the same in every call."""
-        with compiling:
+        with compiling, reporting("triton", "could not compile a kernel"):
             if choices not in self._variants:
                 function = binder.copy(self._function, choices)
                 function.__qualname__ = function.__name__  # Triton tells variants by their calls.
@@ -96,9 +96,15 @@ class Launch:
                 return self(*tensors)
 
         key = device, *[tensor.data_ptr() % 16 for tensor in tensors]
-        if launcher := self._launchers.get(key):
+        launcher = self._launchers.get(key) or self._launchers.setdefault(key, self._load(args))
+        try:
             launcher(*args, stream=active.get_current_stream(device))
-            return
-        with compiling:
-            compiled = self._jitted[self._grid](*args, num_warps=self._warps, enable_fp_fusion=True)
-        self._launchers[key] = compiled[self._grid]
+        except RuntimeError as error:
+            raise KernelError(f"the triton back end could not launch a kernel ({error})") from error
+
+    def _load(self, args: tuple) -> Callable[..., None]:
+        with compiling, reporting("triton", "could not compile or load a kernel"):
+            options = {"num_warps": self._warps, "enable_fp_fusion": True}
+            compiled = self._jitted.run(*args, grid=self._grid, warmup=True, **options)
+            # Inside Triton's `AsyncCompileMode` that is a future.
+            return (compiled.result() if hasattr(compiled, "result") else compiled)[self._grid]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import kernels
+from ..backends import dispatch
 from ..binding import Choices
 from ..operands import Form, batch_of, joint_batch
 from ..tables import Table
@@ -53,7 +53,7 @@ class Elementwise:
         self.choices, self.cost = choices, cost
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return kernels(__name__, tensors[0]).run(self, tensors)
+        return dispatch(__name__, "run", tensors[0], self, tensors)
 
     def new_results(self, like: Tensor, shape: Sequence[int]) -> list[Tensor]:
         if self.stacked:
