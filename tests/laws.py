@@ -35,7 +35,7 @@ def _matrices(law, event_shape, uniform):
 SPHERE = Space(
     lambda dim: (dim,),
     truth.directions,
-    lambda x: tv.SphericalUniform(x.shape[-1], device=x.device),
+    lambda x: tv.SphericalUniform(x.shape[-1], dtype=x.dtype, device=x.device),
     lambda x: tv.VonMisesFisher(torch.ones_like(x) / x.shape[-1] ** 0.5, 3.0),
 )
 AXES = SPHERE._replace(other=lambda x: tv.Bingham(torch.ones_like(x).diag_embed().cumsum(-1)))
@@ -47,7 +47,7 @@ ORDINARY_SPHERE = SPHERE._replace(
 FRAMES = _matrices(
     tv.MatrixVonMisesFisher,
     lambda dim: (dim, 2),
-    lambda x: tv.StiefelUniform(*x.shape[-2:], device=x.device),
+    lambda x: tv.StiefelUniform(*x.shape[-2:], dtype=x.dtype, device=x.device),
 )
 ROTATIONS = _matrices(
     tv.MatrixFisherSO3, lambda dim: (3, 3), lambda x: tv.MatrixFisherSO3(torch.zeros_like(x))

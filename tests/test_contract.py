@@ -327,6 +327,36 @@ def test_autocast_changes_no_result(learnable, low):
         assert_close(run(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", LAWS)
+def test_autocast_draws_in_float32(name, dtype, device):
+    with tv.use_backend("portable"):
+        law = LAWS[name].build(*inputs(LAWS[name], 3, dtype=dtype))
+        for each in (law, *([law.angle, law.radial] if hasattr(law, "angle") else [])):
+            expected = seeded(draw, each.to(torch.promote_types(dtype, torch.float32)))
+            with torch.autocast(device.type, torch.bfloat16):
+                assert_close(seeded(draw, each), expected, rtol=0, atol=0)
+                assert each.sample().dtype == expected.dtype
+                assert each.mean.dtype == each.to("meta").sample().dtype == dtype
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_autocast_leaves_the_gradient_of_tight_samples_unbiased(compiled, device):
+    def score(direction, k):
+        law = tv.VonMisesFisher.from_direction(direction, k)
+        return law.log_prob(x := law.rsample()), x
+
+    if compiled:
+        score = torch.compile(score, fullgraph=True, backend="aot_eager")
+    direction, k = torch.randn(500, 3).bfloat16(), torch.tensor(1e6, requires_grad=True)
+    with tv.use_backend("portable"):
+        assert score(direction, k)[1].dtype == torch.bfloat16
+        with torch.autocast(device.type, torch.bfloat16):
+            log_prob, x = score(direction, k)
+        log_prob.mean().backward()
+    # At d = 3 the entropy is 1 + log(2 pi / k).
+    assert (x.dtype, k.grad.item()) == (torch.float32, pytest.approx(1e-6, rel=1e-3))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(learnable, reentrant):
     args, function = inputs(learnable, 3, requires_grad=True), lambda *args: step(learnable, *args)
@@ -418,12 +448,20 @@ def test_meta_device(entry):
 
 
 @pytest.mark.slow
-def test_the_default_device_and_dtype_do_not_matter(entry):
-    args = inputs(entry, 3, dtype=torch.float32, dim=11, requires_grad=True)
+@pytest.mark.parametrize(
+    ("dtype", "default"), [(torch.float32, torch.float64), (torch.float64, torch.bfloat16)], ids=str
+)
+def test_the_default_device_and_dtype_do_not_matter(entry, dtype, default, request):
+    args = inputs(entry, 3, dtype=dtype, dim=11, requires_grad=True)
+    x = points(entry, 5, dim=11).to(dtype)
     function = lambda *args: step(entry, *args) + args[0].sum() + args[1]
+    run = lambda: (exact_parts(entry, entry.build(*args), x), value_and_gradients(function, *args))
+    expected = run()
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(default)
     with torch.device("meta"):
-        actual = value_and_gradients(function, *args)
-    assert_close(actual, value_and_gradients(function, *args))
+        actual = run()
+    assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_gradients_that_have_no_memory(learnable):

@@ -14,6 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import torch_vmf as tv
+from torch_vmf.radial import LogitRadial, UnitRadial
 
 pytestmark = pytest.mark.on_device
 BUILDERS = {
@@ -246,3 +247,24 @@ def test_the_compiled_density_is_the_one_that_is_differentiated(family, dim, bac
     ]:
         densities = [variable(law).log_prob(double(values)) for law in laws]
         assert_close(*densities, rtol=1e-11, atol=1e-10)
+
+
+@pytest.mark.parametrize("dim", [2, 5])
+@tv.use_backend("portable")
+def test_samples_stay_off_the_ends_of_the_support(dim, dtype):
+    k = torch.tensor([0, 1e3, 1e12])
+    loc = torch.eye(dim, dtype=dtype)[0]
+    for family in (tv.VonMisesFisher, tv.PowerSpherical, tv.Watson):
+        law = family(loc, k.requires_grad_())
+        for part in (law.angle, law.radial, UnitRadial(law), LogitRadial(law)):
+            for x in (part.sample((2000,)), part.rsample((2000,)).detach()):
+                assert part.support.check(x.double()).all()
+                assert part.log_prob(x).isfinite().all()
+
+
+def test_a_sample_that_is_moved_off_an_end_keeps_its_gradient():
+    k = torch.tensor(1e9, requires_grad=True)
+    x = tv.VonMisesFisher(torch.eye(3)[0], k).radial.rsample((10_000,))
+    assert (x == 1 - 2**-24).all()
+    # The mean is 1 - 1 / k.
+    assert torch.autograd.grad(x.mean(), k)[0].item() == pytest.approx(1e-18, rel=0.05, abs=0)

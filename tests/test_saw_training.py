@@ -199,6 +199,26 @@ def test_a_log_g_that_cannot_be_cut_into_rows_is_left_whole(monkeypatch):
     assert_close(law.entropy(), tv.VonMisesFisher(POLE, weights.sum(-1)).entropy())
 
 
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda a, one, u: 5 * (a / one).softmax(-1),
+        lambda a, one, u: 1 + a / one - (a / one).mean(),
+        lambda a, one, u: 1 + a.to(u) - a.type_as(u).mean(),
+        lambda a, one, u: 1 + (torch.arange(5) == 4) * (a + 1).expand_as(u).cumsum(-1),
+    ],
+    ids=["softmax", "centred", "cast", "only the last row"],
+)
+def test_rows_of_log_g_may_depend_on_each_other(slope, monkeypatch):
+    """The last chunk has one row, like `one`. At a = 0, centring shows only in the gradient."""
+    a, one = leaf([0.0] * 5), torch.ones(1).double()
+    monkeypatch.setattr(chunking, "_CPU_BYTES", 2**17)
+    mean = tv.Saw(POLE, torch.ones(5), lambda u: u * slope(a, one, u), False).radial.mean
+    k, weights = slope(a, one, a), torch.arange(5)
+    exact = 1 / k.tanh() - 1 / k
+    assert_close(*((m, torch.autograd.grad((m * weights).sum(), a)) for m in (mean, exact)))
+
+
 class Counted:
     """A log_g that records how many values it is given."""
 

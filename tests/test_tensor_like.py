@@ -10,6 +10,7 @@ import pytest
 import torch
 import truth
 from laws import LAWS
+from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
@@ -98,6 +99,24 @@ def test_to_casts_and_moves(name):
         assert (moved.mean.device.type, moved.mean.dtype) == ("meta", torch.bfloat16)
     with pytest.raises(ValueError, match=r"not torch\.int64"):
         law.to(torch.int64)
+
+
+@pytest.mark.parametrize("family", [tv.VonMisesFisher, tv.PowerSpherical, tv.Watson])
+def test_to_keeps_a_direction_that_the_new_dtype_can_hold(family, dtype):
+    direction = torch.randint(-127, 128, (5, 64)).to(dtype)
+    law, exact = (family.from_direction(v, 1e6) for v in (direction, direction.double()))
+    for target in ("cpu", torch.float64, torch.float32, torch.bfloat16, torch.float16):
+        assert kl_divergence(exact, law.to(target)).max() < 1e-9
+
+
+@pytest.mark.parametrize("scale", [2.0**-1070, 1e-30, 1e30, 4.4e307])
+def test_to_brings_any_length_into_range(scale):
+    direction = torch.tensor([[3.0, 4.0], [0, 0], [torch.inf, 1]], dtype=torch.float64) * scale
+    law = tv.VonMisesFisher.from_direction(direction.requires_grad_(), 5.0, False)
+    loc = law.to(torch.float16).loc
+    assert_close(loc[0], torch.tensor([0.6, 0.8]).half())
+    assert loc[1:].isnan().any(-1).all()
+    assert not gradients(loc[0, 0], direction)[0][1:].any()
 
 
 def test_half_precision_leaves_the_concentration_its_range():

@@ -117,3 +117,29 @@ def test_directions_are_renormalised(backend):
     assert_close(rough.log_prob(0.995 * x), exact.log_prob(x))
     assert_close(rough.mean, exact.mean)
     assert_close(*(law.sample(generator=torch.manual_seed(1)) for law in (rough, exact)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda frame, k: tv.VonMisesFisher(frame, k),
+        lambda frame, k: tv.PowerSpherical.from_direction(frame, k),
+        lambda frame, k: tv.Watson(frame, k),
+        lambda frame, k: tv.Saw(frame, k, torch.asinh),
+        lambda frame, k: tv.VonMisesFisherMixture(frame[0], frame, k),
+        lambda frame, k: tv.Kent(frame, k, 1.0),
+        lambda frame, k: tv.Kent(frame, 1.0, k),
+    ],
+)
+def test_a_cpu_scalar_may_stand_beside_any_device(build):
+    frame, k = torch.eye(3, device="meta"), torch.tensor(2.0, requires_grad=True)
+    law = build(frame, k)
+    score = law.log_prob(law.sample())
+    assert score.is_meta and score.requires_grad
+    assert build(frame, torch.tensor(2)).mean.is_meta
+    with pytest.raises(ValueError, match="is on device cpu"):
+        build(frame, k[None])
+
+
+def test_an_angle_takes_a_cpu_scalar_on_any_device():
+    assert tv.SphericalUniform(3, device="meta").angle.cdf(torch.tensor(1.0)).is_meta

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from . import _validation, constraints
 from ._angle import Marginal, Moments
 from ._geometry import broadcast_shape, expanded, log_area
-from ._precision import result_dtype
+from ._precision import result_dtype, widened
 
 
 class BaseDistribution(Distribution):
@@ -91,6 +91,12 @@ class BaseDistribution(Distribution):
                 setattr(new, name, function(part, rank))
         return new
 
+    def _widened(self) -> Self:
+        """A copy whose half-precision parameters are in float32."""
+        return self._map(
+            lambda part, rank: widened(part) if isinstance(part, Tensor) else part._widened()
+        )
+
 
 class ManifoldDistribution(BaseDistribution):
     """A law on a manifold of finite volume."""
@@ -118,7 +124,7 @@ class ManifoldDistribution(BaseDistribution):
                 f"{type(self).__name__} has no pathwise gradient: use sample, and take "
                 "score-function gradients through log_prob"
             )
-        return self._draw(self._draw_shape(sample_shape, generator), generator)
+        return self._for_drawing()._draw(self._draw_shape(sample_shape, generator), generator)
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
@@ -126,7 +132,7 @@ class ManifoldDistribution(BaseDistribution):
         """Draw points without gradients."""
         shape = self._draw_shape(sample_shape, generator)
         with torch.no_grad():
-            return self._draw(shape, generator).detach()
+            return self._for_drawing()._draw(shape, generator).detach()
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-density with respect to volume, which on a sphere is surface area."""
@@ -151,6 +157,22 @@ class ManifoldDistribution(BaseDistribution):
         new = self._copy(_instance)
         new._batch_shape = batch_shape
         return new
+
+    @property
+    def _device(self) -> torch.device:
+        raise NotImplementedError
+
+    @property
+    def _sample_dtype(self) -> torch.dtype:
+        """Outside autocast."""
+        raise NotImplementedError
+
+    def _for_drawing(self) -> Self:
+        """Under autocast, the law in float32 at least: rounded samples would bias gradients."""
+        if self._sample_dtype.itemsize > 2:
+            return self
+        kind = self._device.type
+        return self._widened() if kind != "meta" and torch.is_autocast_enabled(kind) else self
 
     def _draw_shape(self, sample_shape: Sequence[int], generator: Generator | None) -> torch.Size:
         if generator is not None:
@@ -225,14 +247,6 @@ class SphericalDistribution(ManifoldDistribution):
 
 class SymmetricBase(SphericalDistribution):
     """What the distributions of the angle need of a rotationally symmetric law."""
-
-    @property
-    def _device(self) -> torch.device:
-        raise NotImplementedError
-
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        raise NotImplementedError
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -9,13 +9,13 @@ from torch.distributions.constraints import Constraint, nonnegative
 from . import _validation, constraints
 from ._angle import FamilyMarginal, Marginal
 from ._base import SymmetricBase
-from ._geometry import expanded
+from ._geometry import expanded, largest_entries
 from ._ops.direction import CoordinateVariance, Scale, normalized
 from ._ops.multiply import multiply
 from ._ops.normalizer import term
 from ._ops.sample import draw
 from ._ops.versine import versine
-from ._precision import cast, result_dtype, upcast
+from ._precision import cast, result_dtype, upcast, widened
 from .radial import Angle, Radial
 
 
@@ -79,9 +79,11 @@ class DirectedDistribution(SymmetricDistribution):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         law = self
-        if not self._is_unit:  # Another dtype may have no room for the directions' lengths.
-            law = self._copy()
-            law._vector = normalized(self._vector)
+        if not self._is_unit:
+            dtype = self._vector.new_empty(0).to(*args, **kwargs).dtype
+            if torch.promote_types(self._vector.dtype, dtype) != dtype:  # Lengths may not fit it.
+                law = self._copy()
+                law._vector = _near_unit_size(self._vector)
         return SymmetricDistribution.to(law, *args, **kwargs)
 
     @property
@@ -202,3 +204,10 @@ class FromDirection(DirectedDistribution):
         law._is_unit = False
         law._initialize("direction", direction, concentration, validate_args)
         return law
+
+
+def _near_unit_size(vectors: Tensor) -> Tensor:
+    """Each row over a power of two, which unlike its length leaves the direction exact."""
+    vectors = widened(vectors)
+    power = largest_entries(vectors).log2().floor().exp2()
+    return vectors / power.clamp(max=torch.finfo(power.dtype).max)

@@ -44,6 +44,17 @@ class UniformDistribution(ManifoldDistribution):
     def variance(self) -> Tensor:
         return self._filled(1 / self._event_shape[0])
 
+    @property
+    def _sample_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def _device(self) -> torch.device:
+        return self.device
+
+    def _widened(self) -> Self:
+        return self.to(result_dtype(self.dtype))
+
     def _filled(self, value: float) -> Tensor:
         shape = self._batch_shape + self._event_shape
         return torch.full(shape, value, dtype=self.dtype, device=self.device)

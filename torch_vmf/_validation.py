@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ._geometry import broadcast_shape
 from ._ops.direction import Length
-from ._precision import FLOAT_DTYPES, result_dtype
+from ._precision import FLOAT_DTYPES, cast, precise_dtype, result_dtype
 from ._torch_internals import all_true, is_fake, is_plain
 from .constraints import sphere
 
@@ -78,8 +78,16 @@ def as_sample_shape(sample_shape: Sequence[int]) -> torch.Size:
 
 
 def as_scalars(name: str, value: Any, dtype: torch.dtype, device: torch.device | None) -> Tensor:
-    """A floating tensor as it is. Numbers and integers get `dtype`, or float32 at least."""
+    """A floating tensor as it is. Numbers and integers get `dtype`, or float32 at least.
+
+    As in torch's own ops, a CPU tensor with no axes may stand beside any device.
+    """
     if isinstance(value, Tensor):
+        if value.dim() == 0 and value.is_cpu and device is not None and device.type != "cpu":
+            # A sum passes the number to its kernel, where `to` would copy it and wait.
+            value = as_scalars(name, value, dtype, None)
+            kept = precise_dtype(device) if value.dtype == torch.float64 else value.dtype
+            return torch.zeros((), dtype=kept, device=device) + cast(value, kept)
         if value.dtype in FLOAT_DTYPES:
             return value
         if value.is_floating_point() or value.is_complex():

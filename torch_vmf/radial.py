@@ -41,6 +41,7 @@ class AngularDistribution(BaseDistribution):
     has_rsample = True
 
     _event_ranks: ClassVar[dict[str, int]] = {"law": 0}
+    _ends: ClassVar[tuple[float, float] | None] = None  # of the support
     _variable: ClassVar[int]
     _increases: ClassVar[bool]  # with theta
     # With y = log tan(theta / 2), |d value / dy| is 2 ** _doublings * sin(theta) ** _sines.
@@ -66,12 +67,13 @@ class AngularDistribution(BaseDistribution):
     ) -> Tensor:
         """Draw values with unbiased gradients in the parameters."""
         _validation.check_generator(generator, self.law._device)
-        shape, dtype = self.law._draw_shape(sample_shape, None), self.law._sample_dtype
-        t = self.law._marginal().draw(shape, self.law._dtype, generator)
+        law = self.law._for_drawing()
+        shape, dtype = law._draw_shape(sample_shape, None), law._sample_dtype
+        t = law._marginal().draw(shape, law._dtype, generator)
         if not is_differentiated(t):
-            return cast(formulas.from_t(t, self._variable), dtype)
+            return self._inside(cast(formulas.from_t(t, self._variable), dtype))
         value = formulas.from_t(t.masked_fill(t.isnan(), 1), self._variable)
-        return cast(nan_unless(value, ~t.isnan()), dtype)
+        return self._inside(cast(nan_unless(value, ~t.isnan()), dtype))
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
@@ -125,6 +127,16 @@ class AngularDistribution(BaseDistribution):
     def variance(self) -> Tensor:
         return expanded(cast(self._variance(), self.law._sample_dtype), self._batch_shape)
 
+    def _inside(self, value: Tensor) -> Tensor:
+        """Move samples that were rounded to an end, where the density may be 0 or infinite."""
+        if self._ends is None:
+            return value
+        (low, up), (high, down) = (_next_inside(end, value.dtype) for end in self._ends)
+        if not is_differentiated(value):
+            return value.clamp(low, high)
+        # A clamp would cut the gradient, which for a tight law is that of most samples.
+        return torch.where(value < low, value + up, torch.where(value > high, value + down, value))
+
     def _mean(self) -> Tensor:
         return self.law._marginal().mean(self._variable)
 
@@ -160,17 +172,29 @@ class AngularDistribution(BaseDistribution):
         return tensor, dtype, shape
 
 
+def _next_inside(end: float, dtype: torch.dtype) -> tuple[float, float]:
+    """The dtype's nearest number inside an end of a support, and the step to it from outside."""
+    info = torch.finfo(dtype)
+    if end == 0:  # Only float16 needs its subnormal numbers: the angles of tight laws lie there.
+        least = info.tiny * info.eps if dtype == torch.float16 else info.tiny
+        return least, least
+    spacing = math.copysign(info.eps * 2.0 ** (math.ceil(math.log2(abs(end))) - 1), end)
+    return (math.ceil(end / spacing) - 1) * spacing, -spacing
+
+
 class Angle(AngularDistribution):
     """The distribution of theta, in radians."""
 
-    support = constraints.interval(0.0, math.pi)
+    _ends = 0.0, math.pi
+    support = constraints.interval(*_ends)
     _variable, _increases, _doublings, _sines = formulas.ANGLE, True, 0, 1
 
 
 class Radial(AngularDistribution):
     """The distribution of t = cos(theta)."""
 
-    support = constraints.interval(-1.0, 1.0)
+    _ends = -1.0, 1.0
+    support = constraints.interval(*_ends)
     _variable, _increases, _doublings, _sines = formulas.COSINE, False, 0, 2
 
     def _mean(self) -> Tensor:
@@ -183,6 +207,7 @@ class Radial(AngularDistribution):
 class UnitRadial(AngularDistribution):
     """The distribution of (cos(theta) + 1) / 2."""
 
+    _ends = 0.0, 1.0
     support = constraints.unit_interval
     _variable, _increases, _doublings, _sines = formulas.UNIT, False, -1, 2
 

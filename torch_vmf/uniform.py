@@ -52,14 +52,6 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
         """The identity over d, of shape (..., d, d)."""
         return torch.diag_embed(self.variance)
 
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        return self.dtype
-
-    @property
-    def _device(self) -> torch.device:
-        return self.device
-
     def _zero(self) -> Tensor:
         return torch.zeros((), dtype=precise_dtype(self.device), device=self.device)
 

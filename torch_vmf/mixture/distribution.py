@@ -16,7 +16,7 @@ from .._ops.core import draw_uniform, is_differentiated
 from .._ops.normalizer import term
 from .._ops.resultant import Chunk, lengths, project, upcast_rows
 from .._ops.sample import draw
-from .._precision import result_dtype, upcast, widened
+from .._precision import result_dtype, upcast
 from .._runtime.chunks import chunks as batch_chunks
 from .._sparse import SparseRows, is_sparse
 from .._torch_internals import is_plain
@@ -316,12 +316,13 @@ class VonMisesFisherMixture(SphericalDistribution):
     def _joint_batch(self, shape: torch.Size) -> torch.Size:
         return _validation.joint_shape("x and the distribution", shape, self._batch_shape)
 
-    def _widened(self) -> Self:
-        """A copy whose half-precision parameters are in float32."""
-        law, laws = self.expand(self._batch_shape), self._laws.expand(self._laws.batch_shape)
-        laws._vector, laws._concentration = widened(laws._vector), widened(laws._concentration)
-        law._logits, law._laws = widened(self._logits), laws
-        return law
+    @property
+    def _device(self) -> torch.device:
+        return self._laws._device
+
+    @property
+    def _sample_dtype(self) -> torch.dtype:
+        return self._laws._sample_dtype
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -6,9 +6,11 @@ Each chunk is computed anew in the backward pass, or autograd would keep the nod
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -20,6 +22,7 @@ from .profile import LogG, Profile
 # Every chunk repeats some hundreds of small ops, which cost most where each is a launch.
 _CPU_BYTES, _DEVICE_BYTES = 2**25, 2**27
 _TRIAL_COSINES = -0.9, -0.3, 0.1, 0.6, 0.9, 1.0
+_CASTS = Tensor.to, Tensor.type_as  # They read no values of a second tensor.
 
 
 class Scratch(NamedTuple):
@@ -84,10 +87,11 @@ def _split(profile: Profile, size: int, axis: int) -> list[Profile]:
         part._replace(log_g=_Narrowed(log_g, axis, rows, n * size, part.k.size(axis)))
         for n, part in enumerate(whole)
     ]
-    found, right = _call_or_none(narrowed[0]), _call_or_none(profile)
-    if found is None or right is None:
+    found = [values for part in narrowed if (values := _call_or_none(part)) is not None]
+    right = _call_or_none(profile)
+    if len(found) < len(narrowed) or right is None:
         return []
-    return narrowed if found.allclose(right.narrow(axis, 0, size), equal_nan=True) else []
+    return narrowed if torch.cat(found, axis).allclose(right, equal_nan=True) else []
 
 
 def _call_or_none(profile: Profile) -> Tensor | None:
@@ -101,7 +105,11 @@ def _call_or_none(profile: Profile) -> Tensor | None:
 
 
 class _Narrowed(TorchFunctionMode):
-    """`log_g` for some rows: where those meet a tensor that has all rows, that is cut to match."""
+    """`log_g` for some rows: where those meet a tensor that has all rows, that is cut to match.
+
+    Only what is computed from the argument counts as those rows. Its other tensors stay whole until
+    then, since their entries may depend on each other, as in a softmax.
+    """
 
     log_g: LogG
     axis: int
@@ -113,17 +121,29 @@ class _Narrowed(TorchFunctionMode):
         if isinstance(log_g, _Narrowed) and log_g.axis == axis:
             rows, start, log_g = log_g.rows, log_g.start + start, log_g.log_g
         self.log_g, self.axis, self.rows, self.start, self.length = log_g, axis, rows, start, length
+        self._from_argument: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __call__(self, u: Tensor) -> Tensor:
+        self._follow(u)
         with self:
             return self.log_g(u)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(self._size(arg) == self.length for arg in (*args, *kwargs.values())):
+        operands: list[Any] = []
+        map_aggregate(args[:1] if func in _CASTS else (args, kwargs), operands.append)
+        own = [operand for operand in operands if id(operand) in self._from_argument]
+        if any(self._size(operand) == self.length for operand in own):
             args = [self._cut(arg) for arg in args]
             kwargs = {name: self._cut(arg) for name, arg in kwargs.items()}
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if own:
+            map_aggregate(result, self._follow)
+        return result
+
+    def _follow(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._from_argument[id(value)] = value
 
     def _size(self, arg: Any) -> int | None:
         return arg.size(self.axis) if isinstance(arg, Tensor) and arg.dim() >= -self.axis else None
