@@ -219,7 +219,7 @@ def test_samples_that_round_to_an_end_have_finite_gradients(law):
     k = torch.tensor(1e6, requires_grad=True)
     radial = law(torch.eye(3)[0], k).radial
     t = radial.rsample((2000,))
-    assert (t == 1).any()
+    assert (t == 1 - 2**-24).any()
     (slope,) = torch.autograd.grad(radial.log_prob(t).mean() + radial.cdf(t).mean(), k)
     assert (k * slope).item() == pytest.approx(1, abs=0.05)  # The entropy is 1 - log k.
 
