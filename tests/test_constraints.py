@@ -55,12 +55,32 @@ def test_zero_is_a_generic_direction_and_can_be_left():
 
 
 @supports
-def test_each_zero_of_a_batch_is_a_point_of_its_own(support, shape, dtype):
-    y = transform_to(support)(torch.zeros(2, 10, *shape, dtype=dtype))
+@pytest.mark.parametrize("learnt", [False, True])
+def test_each_zero_of_a_batch_is_a_point_of_its_own(support, shape, dtype, learnt):
+    y = transform_to(support)(torch.zeros(2, 10, *shape, dtype=dtype, requires_grad=learnt))
     assert support.check(y).all()
     points = y.double().flatten(0, 1).flatten(1)
     assert torch.pdist(points).min() > 0.02
     assert points.mean(0).norm() < 0.5 * points[0].norm()  # They lie on all sides.
+
+
+@supports
+def test_only_the_projection_of_a_constant_zero_is_random(support, shape):
+    zero, state = torch.zeros(shape), torch.get_rng_state()
+    transform_to(support)(zero.clone().requires_grad_())
+    transform_to(support)(torch.stack([zero, torch.ones(shape)]))
+    biject_to(support)(zero)
+    biject_to(support).inv(zero)
+    assert torch.equal(torch.get_rng_state(), state)
+    first, second = transform_to(support)(zero), transform_to(support)(zero)
+    torch.set_rng_state(state)
+    assert torch.equal(transform_to(support)(zero), first) and not torch.allclose(first, second)
+
+
+@supports
+def test_the_gradient_of_the_log_determinant_is_that_of_its_values(support, shape):
+    transform, x = biject_to(support), torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: transform.log_abs_det_jacobian(x, transform(x)), x)
 
 
 @supports

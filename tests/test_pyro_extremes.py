@@ -1,4 +1,4 @@
-"""Steps of Pyro's samplers that go out of range, and where its guides start."""
+"""Steps of Pyro's samplers that go out of range, where its guides start, and Laplace's widths."""
 
 import math
 
@@ -6,10 +6,11 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
 from pyro.infer.autoguide import AutoDelta, init_to_generated, init_to_value
 from pyro.infer.mcmc.util import initialize_model
 from pyro.ops.integrator import potential_grad
+from torch.distributions import biject_to
 from torch.testing import assert_close
 
 import torch_vmf as tv
@@ -111,6 +112,74 @@ def test_the_default_start_separates_the_components_of_a_mixture():
 
     found = mode_by_auto_delta(model)["loc"]
     assert torch.cdist(data.mean(0), found).amin(1).max() < 0.1
+
+
+def test_the_default_start_separates_components_that_are_sites_of_their_own():
+    centres = torch.tensor([[0.6, 0.0, 0.8], [0.0, -1.0, 0.0]])
+    data = tv.VonMisesFisher(centres, 50.0).sample((30,))
+
+    def model():
+        loc = torch.stack([pyro.sample(name, tvp.SphericalUniform(3)) for name in "ab"])
+        with pyro.plate("data", 60):
+            mixture = tvp.VonMisesFisherMixture(torch.zeros(2), loc, 5.0)
+            pyro.sample("x", mixture, obs=data.flatten(0, 1))
+
+    found = torch.stack(list(mode_by_auto_delta(model).values()))
+    assert torch.cdist(data.mean(0), found).amin(1).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    "kind", [AutoDelta, autoguide.AutoNormal, autoguide.AutoMultivariateNormal]
+)
+@pytest.mark.parametrize(
+    "prior",
+    [tvp.SphericalUniform(3), tvp.MatrixFisherSO3(torch.zeros(3, 3)), tvp.StiefelUniform(4, 2)],
+    ids=["sphere", "rotations", "frames"],
+)
+def test_separate_sites_start_apart(kind, prior):
+    guide = kind(lambda: [pyro.sample(name, prior) for name in "abc"])
+    guide()
+    assert torch.pdist(torch.stack(list(guide.median().values())).flatten(1)).min() > 0.1
+
+
+def laplace_distances(posterior):
+    """How far draws from Laplace's approximation lie from the mode."""
+    model = lambda: pyro.sample("z", posterior)
+    guide = autoguide.AutoLaplaceApproximation(model, init_to_value(values={"z": posterior.mode}))
+    guide()
+    # The direction starts at its mode. This finds that of the auxiliary variable.
+    scales, transform = torch.linspace(0.3, 1, 36), biject_to(posterior.support)
+    x = torch.outer(scales, guide.loc.detach()).view(-1, *posterior.event_shape)
+    guide.loc.data *= scales[transform.log_abs_det_jacobian(x, transform(x)).argmax()]
+    draws = Predictive(guide.laplace_approximation(), num_samples=4000, parallel=True)()["z"]
+    return (draws - posterior.mode).flatten(1).norm(dim=1)
+
+
+@pytest.mark.parametrize(
+    ("law", "natural", "degrees", "variance"),
+    [
+        *[
+            (tvp.VonMisesFisher.from_natural, torch.full((dim,), k / dim**0.5), dim - 1, 1 / k)
+            for dim, k in [(2, 1e3), (3, 1e3), (3, 1e7), (32, 1e5)]
+        ],
+        # A turn by t within the columns' span has precision 2k, and moves the matrix by 2^0.5 t.
+        (tvp.MatrixFisherSO3, 1e3 * AXES, 3, 1e-3),
+        (tvp.MatrixVonMisesFisher, 1e3 * torch.eye(4, 2), 5, 1e-3),
+    ],
+    ids=["circle", "sphere", "tight sphere", "d = 32", "rotations", "frames"],
+)
+def test_laplaces_method_has_the_width_of_a_tight_posterior(law, natural, degrees, variance):
+    """The squared distance from the mode, over the variance, is chi-square."""
+    squares = laplace_distances(law(natural)).square() / variance
+    inside = dist.Chi2(torch.tensor(float(degrees))).cdf(squares.quantile(0.95))
+    assert squares.mean().item() == pytest.approx(degrees, rel=0.07)
+    assert inside.item() == pytest.approx(0.95, abs=0.012)
+
+
+def test_a_broad_auxiliary_length_is_caught(monkeypatch):
+    monkeypatch.setattr("torch_vmf.constraints._LAPLACE_DEVIATION", math.inf)
+    cap = laplace_distances(tvp.VonMisesFisher(AXES[0], 1e3)).quantile(0.95)
+    assert cap > 1.5 * math.sqrt(-2 * math.log(0.05) / 1e3)
 
 
 def test_the_guide_takes_a_mixture_of_spherical_laws():

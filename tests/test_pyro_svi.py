@@ -141,28 +141,24 @@ def test_the_elbo_stays_just_below_the_evidence(kind, posterior):
         assert -4 * gaps.std() / 8**0.5 - 1e-4 < gaps.mean() < 2
 
 
-def test_laplaces_method_errs_on_the_wide_side():
+def test_laplaces_method_finds_the_posteriors_width():
     model = Conjugate.named("tight-32", copies=1)
     guide = autoguide.AutoLaplaceApproximation(model, init_loc_fn=autoguide.init_to_sample)
     train(model, guide, infer.Trace_ELBO(), steps=120)
     draws = infer.Predictive(guide.laplace_approximation(), num_samples=2000, parallel=True)()
     exact = 1 - truth.ratio_derivatives(32, model.concentration)[0]
-    # The length r is normal too, with a deviation of a quarter of its mode r0. The angle's variance
-    # grows by E[r0^2 / r^2], which is about 1 + 3 / 4^2 + 15 / 4^4.
-    assert (1 - draws["mu"] @ model.loc).mean().item() == pytest.approx(
-        1.25 * float(exact), rel=0.1
-    )
+    assert (1 - draws["mu"] @ model.loc).mean().item() == pytest.approx(float(exact), rel=0.05)
 
 
 def coverage(posterior):
     """For each member of a batch, the posterior's mass in the 95% cap of a trained `AutoNormal`."""
     model = lambda: pyro.plate("copies", *posterior.batch_shape)(pyro.sample)("z", posterior)
     guide = autoguide.AutoNormal(model)
-    train(model, guide, vectorized(infer.Trace_ELBO, 32, nesting=1), steps=150)
-    draws = infer.Predictive(guide, num_samples=3000, parallel=True)()["z"]
+    train(model, guide, vectorized(infer.Trace_ELBO, 256, nesting=1), steps=150)
+    draws = infer.Predictive(guide, num_samples=10000, parallel=True)()["z"]
     closeness = lambda x: (x * guide.median()["z"]).flatten(2).sum(-1)
     edge = closeness(draws).quantile(0.05, dim=0)
-    return (closeness(posterior.sample((3000,))) > edge).float().mean(0)
+    return (closeness(posterior.sample((10000,))) > edge).float().mean(0)
 
 
 CONCENTRATIONS = torch.tensor([0.3, 0.6, 1, 1.5, 2, 3, 5, 10, 30, 100])

@@ -20,6 +20,7 @@ from torch.linalg import vector_norm
 
 from ._ops.limits import can_sync
 from ._precision import UNIT_LENGTH_TOLERANCE, cast, precise_dtype, result_dtype, upcast
+from ._torch_internals import is_plain
 
 __all__ = ["sphere"]
 
@@ -27,6 +28,10 @@ __all__ = ["sphere"]
 # variance in the mass matrix of NUTS, which swamps those of a tight direction on a shorter vector.
 # A longer vector would turn more slowly in SVI.
 _EXTRA_SQUARE_LENGTH = 20
+
+# The relative deviation that Laplace's method gives an auxiliary variable. It adds three times its
+# square to a direction's variance. A smaller one would make the Hessian harder to invert.
+_LAPLACE_DEVIATION = 0.02
 
 
 class _Sphere(Constraint):
@@ -63,6 +68,9 @@ class _Normalize(_Storable):
         return self if self._cache_size == cache_size else type(self)(cache_size)
 
     def _call(self, x: Tensor) -> Tensor:
+        return self._project(_random_if_zero(x))
+
+    def _project(self, x: Tensor) -> Tensor:
         _dimension(x)
         return cast(_apply_to_any(_direction, x, dims=(-1,)), x.dtype)
 
@@ -77,6 +85,9 @@ class _NormalizeWithRadius(_Normalize):
     scaled chi distribution. The "log-determinant" is the log of its density over r^(d-1). That
     leaves the direction's distribution and the model's evidence unchanged.
     """
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self._project(x)  # Never at random, since guides invert a mean of zero at each step.
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self._call(y) * _typical_length(_dimension(y))
@@ -99,7 +110,19 @@ def _log_length_density(x: Tensor) -> Tensor:
     rate = shape / _typical_length(dim) ** 2
     length = vector_norm(x, dim=-1, dtype=precise_dtype(x.device))
     log_constant = math.log(2) + shape * math.log(rate) - math.lgamma(shape)
-    return extra * length.log() - rate * length.square() + log_constant
+    log_length = length.log()
+    return extra * log_length - rate * length.square() + log_constant + _pin(log_length)
+
+
+def _pin(auxiliary: Tensor) -> Tensor:
+    """Zero, with a gradient of zero and the curvature of a narrow normal log-density.
+
+    NUTS and fitted Gaussians need a broad auxiliary variable, and see only values and gradients.
+    Laplace's method sees the Hessian. It would fit the length r with a normal that reaches zero,
+    and a step t across the direction turns it by t / r. The direction's posterior is the same for
+    any density of r, so this gives the Hessian that of a narrow one.
+    """
+    return (auxiliary - auxiliary.detach()).square() * (-0.5 / _LAPLACE_DEVIATION**2)
 
 
 def _typical_length(dim: int) -> float:
@@ -117,11 +140,22 @@ def _extra_degrees(dim: int) -> float:
     return math.sqrt(2 * dim)
 
 
+def _random_if_zero(x: Tensor) -> Tensor:
+    """Pyro's default initialisers project a constant zero, which says nothing of its site.
+
+    Only a draw can start two sites apart, as the components of a mixture need.
+    """
+    if x.requires_grad or not x.is_floating_point() or not is_plain(x):
+        return x
+    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return x if is_captured or x.any() else torch.randn_like(x)
+
+
 def _apply_to_any(function: Callable[[Tensor], Tensor], x: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Apply a function of finite, nonzero vectors or matrices, which lie along `dims`, to any.
 
-    Pyro's initialisers start at zero, so each zero of a batch stands for a point of its own. One
-    that is not finite, such as padding, gives NaN with a gradient of zero.
+    Parameters often start at zero, so each zero of a batch stands for a point of its own. One that
+    is not finite, such as padding, gives NaN with a gradient of zero.
     """
     largest = vector_norm(x.detach(), math.inf, dim=dims, keepdim=True)
     finite = largest < math.inf

@@ -15,7 +15,7 @@ from torch.distributions import biject_to, constraints, transform_to
 from .._geometry import log_area
 from .._ops.nearest import nearest
 from .._precision import UNIT_LENGTH_TOLERANCE, result_dtype, upcast
-from ..constraints import _apply_to_any, _Storable, _typical_length
+from ..constraints import _apply_to_any, _pin, _random_if_zero, _Storable, _typical_length
 
 __all__ = ["frames", "rotations"]
 
@@ -104,6 +104,9 @@ class _Projection(_Storable):
         return type(self)(self.codomain, cache_size)
 
     def _call(self, x: Tensor) -> Tensor:
+        return self._project(_random_if_zero(x))
+
+    def _project(self, x: Tensor) -> Tensor:
         name = self.codomain.name
         if not x.is_floating_point() or x.dim() < 2 or not self.codomain.fits(*x.shape[-2:]):
             raise ValueError(f"a {x.dtype} tensor of shape {tuple(x.shape)} cannot hold {name}")
@@ -121,6 +124,9 @@ class _ProjectionWithStretch(_Projection):
     the volume. That leaves the frame's distribution and the model's evidence unchanged.
     """
 
+    def _call(self, x: Tensor) -> Tensor:
+        return self._project(x)  # Never at random, since guides invert a mean of zero at each step.
+
     def _inverse(self, y: Tensor) -> Tensor:
         return self._call(y) * _typical_length(operator.index(y.shape[-2]))
 
@@ -133,7 +139,10 @@ class _ProjectionWithStretch(_Projection):
         def log_density(x: Tensor) -> Tensor:
             x = x / scale
             log_normal = log_constant - x.square().sum((-2, -1)) / 2
-            return log_normal + self.codomain.log_barrier(x, upcast(y))
+            # x'x is the symmetric factor squared. Near the mode, a quarter of its change is the
+            # factor's relative change.
+            pin = _pin(x.mT @ x / 4).sum((-2, -1))
+            return log_normal + self.codomain.log_barrier(x, upcast(y)) + pin
 
         return _apply_to_any(log_density, upcast(x), dims=(-2, -1)).to(result_dtype(x.dtype))
 
