@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from laws import LAWS, PARTS
+from programs import Program
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -12,15 +13,6 @@ from torch.testing import assert_close
 import torch_vmf as tv
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
-
-
-class Program(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(*args)
 
 
 def exported(function, *args):

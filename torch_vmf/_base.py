@@ -12,6 +12,7 @@ from . import _validation, constraints
 from ._angle import Marginal, Moments
 from ._geometry import broadcast_shape, expanded, log_area
 from ._precision import result_dtype, widened
+from ._stop_gradient import stop_gradient
 
 
 class BaseDistribution(Distribution):
@@ -50,7 +51,9 @@ class BaseDistribution(Distribution):
 
     def detach(self) -> Self:
         """The same distribution, through whose parameters no gradient flows."""
-        return self._map(lambda part, rank: part.detach())
+        return self._map(
+            lambda part, rank: stop_gradient(part) if isinstance(part, Tensor) else part.detach()
+        )
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The distribution on another device or in another dtype, given as for `Tensor.to`.
@@ -132,7 +135,7 @@ class ManifoldDistribution(BaseDistribution):
         """Draw points without gradients."""
         shape = self._draw_shape(sample_shape, generator)
         with torch.no_grad():
-            return self._for_drawing()._draw(shape, generator).detach()
+            return stop_gradient(self._for_drawing()._draw(shape, generator))
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-density with respect to volume, which on a sphere is surface area."""

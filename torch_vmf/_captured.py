@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from ._stop_gradient import stop_gradient
+
 
 class Detached:
     """A function of one tensor, which reads every other tensor as a constant."""
@@ -41,4 +43,5 @@ class _DetachOthers(TorchFunctionMode):
         return self._own.setdefault(id(value), value)
 
     def _read(self, value: Any) -> Any:
-        return value.detach() if isinstance(value, Tensor) and id(value) not in self._own else value
+        is_other = isinstance(value, Tensor) and id(value) not in self._own
+        return stop_gradient(value) if is_other else value

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._precision import least_square, precise_dtype, upcast
+from ._stop_gradient import stop_gradient
 
 
 def log_area(dim: float) -> float:
@@ -57,7 +58,7 @@ def row_dot(first: Tensor, second: Tensor) -> Tensor:
 
 def largest_entries(vector: Tensor) -> Tensor:
     """A column by which to divide vectors so that their squares neither overflow nor underflow."""
-    largest = vector.detach().abs().amax(-1, keepdim=True)
+    largest = stop_gradient(vector).abs().amax(-1, keepdim=True)
     return largest.where(largest > 0, 1)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._stop_gradient import stop_gradient
 from ._torch_internals import is_fake, is_plain, require_memory
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -49,7 +50,7 @@ def upcast(tensor: Tensor) -> Tensor:
 
 def not_negative(divergence: Tensor) -> Tensor:
     """Undo rounding below zero. A clamp would cut the gradient there."""
-    return divergence - divergence.detach().clamp(max=0)
+    return divergence - stop_gradient(divergence).clamp(max=0)
 
 
 def constant(values: Sequence[float], like: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def _find(path: str, stand_in: Any) -> Any:
 # Torch's dispatcher costs as much as a small kernel, so plain eager calls go round it. These tell
 # whether a call is plain. Their stand-ins say that it is not.
 _is_transformed = _find("_C._are_functorch_transforms_active", lambda: True)
-_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
+dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
 _is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _has_storage = _find("_C._has_storage", lambda tensor: False)  # Batched gradients have none.
 _is_zero_tensor = _find("Tensor._is_zerotensor", lambda tensor: True)  # These have no memory.
@@ -61,7 +61,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if (
         is_dynamo_compiling()
         or _is_transformed()
-        or _dispatch_modes()
+        or dispatch_modes()
         or _is_tracing()
         or _forward_mode._current_level >= 0
     ):

@@ -16,6 +16,7 @@ from ._ops.core import is_differentiated
 from ._ops.masking import nan_unless
 from ._ops.tails import formulas
 from ._precision import cast, precise_dtype, result_dtype
+from ._stop_gradient import stop_gradient
 
 
 class AngularDistribution(BaseDistribution):
@@ -80,7 +81,7 @@ class AngularDistribution(BaseDistribution):
     ) -> Tensor:
         """Draw values without gradients."""
         with torch.no_grad():
-            return self.rsample(sample_shape, generator).detach()
+            return stop_gradient(self.rsample(sample_shape, generator))
 
     def log_prob(self, value: Tensor | float) -> Tensor:
         """The log-density."""

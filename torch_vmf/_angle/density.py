@@ -9,6 +9,7 @@ from torch import Tensor
 from .._ops.families.common import log_sine_integral
 from .._ops.limits import can_sync
 from .._ops.multiply import multiply
+from .._stop_gradient import stop_gradient
 
 
 def y_limit(dtype: torch.dtype) -> float:
@@ -50,6 +51,6 @@ def overshoot(
     values = log_density(torch.stack([inside, inside - 1]))
     last, before = values.clamp(min=log_zero(y.dtype))
     rate = torch.where(y > limit, last - before, 0) - power
-    at_infinity = torch.where(rate.abs() < 1e-9, 0, rate.detach() * math.inf)
+    at_infinity = torch.where(rate.abs() < 1e-9, 0, stop_gradient(rate) * math.inf)
     gain = multiply(rate, excess.masked_fill(y.isinf(), 0))
     return values[0], torch.where(y.isinf(), at_infinity, gain)

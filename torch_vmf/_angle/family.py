@@ -12,6 +12,7 @@ from .._ops.normalizer import term
 from .._ops.tails import AngleLogProb, Expectation, LogTail, Quantile, Tail
 from .._ops.tails.formulas import LOG_SINE, Y
 from .._precision import upcast
+from .._stop_gradient import stop_gradient
 from .marginal import Marginal
 
 
@@ -38,7 +39,7 @@ class FamilyMarginal(Marginal):
 
     def variance(self, variable: int) -> Tensor:
         mean = self.mean(variable)
-        centre = mean.detach()
+        centre = stop_gradient(mean)
         return self._expectation(variable, centre, 2) - multiply(mean - centre, mean - centre)
 
     def mean_log_sine(self) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 from .._ops.masking import nan_unless
 from .._ops.tails.formulas import from_t, to_y
 from .._precision import upcast
+from .._stop_gradient import stop_gradient
 from .density import log_constant, log_sine, overshoot, y_limit
 
 
@@ -78,11 +79,11 @@ class Marginal:
         y = self.quantile_of_y(upcast(mass), upper)
         # At an end of the support the derivative is 0, not NaN.
         inside = from_t(y.masked_fill(~y.isfinite(), 0).exp(), variable)
-        return torch.where(y.isfinite(), inside, from_t(y.detach().exp(), variable)).to(dtype)
+        return torch.where(y.isfinite(), inside, from_t(stop_gradient(y).exp(), variable)).to(dtype)
 
 
 def guarded_y(value: Tensor, variable: int) -> Tensor:
     """At an end of the support y is infinite. Its derivative is then 0, as outside, not NaN."""
     value = upcast(value)
-    y = to_y(value.detach(), variable)
+    y = to_y(stop_gradient(value), variable)
     return torch.where(y.isfinite(), to_y(value.masked_fill(~y.isfinite(), 0.5), variable), y)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.primitives import Real, any_true, where
+from .._stop_gradient import stop_gradient
 
 
 def bracketed_step(
@@ -39,7 +40,7 @@ def find_root(
     for _ in range(most_steps):
         step, settled = newton(x)
         settled = settled | (high - low <= 4 * torch.finfo(x.dtype).eps * x.abs())
-        x, low, high = bracketed_step(x, low, high, step.detach(), settled)
+        x, low, high = bracketed_step(x, low, high, step, settled)
         if not any_true(~(settled | x.isnan())):
             break
-    return x
+    return stop_gradient(x)

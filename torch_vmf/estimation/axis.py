@@ -12,6 +12,7 @@ from .._ops.fit_natural import FitNatural
 from .._ops.limits import limit_derivatives
 from .._ops.normalizer import term, terms
 from .._sparse import SparseRows
+from .._stop_gradient import stop_gradient
 from .data import ArrayLike, Points, refuse
 from .scatter import mean_and_scatter, weight_shares
 
@@ -74,7 +75,7 @@ def _principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tenso
     rows = (shares.sqrt() * unit(x[0:count].to_dense())).movedim(0, -2)
     gram = rows @ rows.mT  # It is smaller than the scatter matrix, and has its top eigenvalue.
     values, vectors = in_float64(torch.linalg.eigh, gram)
-    return gram, values, rows.detach().mT @ vectors[..., -1:]
+    return gram, values, stop_gradient(rows).mT @ vectors[..., -1:]
 
 
 def _concentration(target: Tensor, dim: int) -> Tensor:

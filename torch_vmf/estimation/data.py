@@ -16,6 +16,7 @@ from .. import _validation
 from .._ops.resultant import Chunk, lengths
 from .._precision import UNIT_LENGTH_TOLERANCE, precise_dtype
 from .._sparse import SparseRows, is_sparse
+from .._stop_gradient import stop_gradient
 from .ranks import Ranks
 
 ArrayLike: TypeAlias = Tensor | npt.ArrayLike
@@ -119,7 +120,7 @@ def read_weights(data: ArrayLike | None, x: Points) -> Tensor:
 
 def largest_weight(weights: Tensor, ranks: Ranks) -> Tensor:
     """Over the rows of all ranks. It is not differentiated, and not zero."""
-    own = weights.detach().amax(0) if len(weights) else weights.new_zeros(weights.shape[1:])
+    own = stop_gradient(weights).amax(0) if len(weights) else weights.new_zeros(weights.shape[1:])
     largest = ranks.stack(own).amax(0)
     refuse(largest == 0, "weights are all zero")
     return largest

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._numerics.roots import find_root
 from .._ops.core import Gradients, Op, scale_gradient
 from .._ops.normalizer import term, terms
+from .._stop_gradient import stop_gradient
 
 # The start is off by at most 7%, and each step squares that.
 _NEWTON_STEPS = 4
@@ -21,14 +22,14 @@ def solve_concentration(dim: int, ratio: Tensor, gap: Tensor) -> Tensor:
     """
     diffuse = ratio < 0.5
     target = torch.where(diffuse, ratio, -gap)  # A, or A - 1: the one that keeps its digits
-    ratio, gap = ratio.detach(), gap.detach()
+    ratio, gap = stop_gradient(ratio), stop_gradient(gap)
     k = ratio * (dim - ratio * ratio) / (gap * (1 + ratio))
     k = k.masked_fill((ratio < 0) | (gap < 0), math.nan)
 
     def newton(k: Tensor) -> tuple[Tensor, Tensor]:
         a, one_minus_a, slope = terms(("a", "mean", "variance"), k, dim)
         reached = torch.where(diffuse, a, -one_minus_a)
-        step = (target.detach() - reached) / slope
+        step = (target - reached) / slope
         return step, step.abs() <= math.sqrt(torch.finfo(k.dtype).eps) * k
 
     return InverseRatio.apply(target, find_root(newton, k, _NEWTON_STEPS), dim)

@@ -16,6 +16,7 @@ from .._ops.fit_natural import FitNatural
 from .._ops.masking import Masked, replace_rows
 from .._ops.nearest import nearest
 from .._precision import result_dtype, upcast
+from .._stop_gradient import stop_gradient
 from ..estimation.data import ArrayLike, as_tensor
 from ..estimation.scatter import weight_shares
 from .constraints import _Frames
@@ -136,7 +137,7 @@ def _orthonormalized(frames: Tensor) -> Masked:
     A matrix is bad if it is zero, not finite, or so large that the steps might overflow.
     """
     frames, columns = upcast(frames), frames.shape[-1]
-    square = inner(frames, frames).detach()
+    square = stop_gradient(inner(frames, frames))
     has_size = (square > 0) & (square < 2 * columns)
     frames, is_valid = replace_rows(frames, has_size, event_rank=2, fill=0)
     target = 1.5 * torch.eye(columns, dtype=frames.dtype, device=frames.device)

@@ -8,6 +8,7 @@ from .._exponential import kl_from_uniform
 from .._ops.masking import finite_rows
 from .._ops.sample_frames import SampleFrames
 from .._precision import upcast
+from .._stop_gradient import stop_gradient
 from .._uniform import kl_to_uniform
 from . import constraints
 from ._base import MatrixDistribution
@@ -45,7 +46,7 @@ class MatrixVonMisesFisher(MatrixDistribution):
     support = constraints.frames
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        natural, is_valid = finite_rows(upcast(self._natural.detach()), 2)
+        natural, is_valid = finite_rows(upcast(stop_gradient(self._natural)), 2)
         x = SampleFrames.apply(natural, *self._rows_and_seed(shape, generator))
         return self._as_samples(x, is_valid)
 

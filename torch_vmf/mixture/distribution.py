@@ -246,10 +246,10 @@ class VonMisesFisherMixture(SphericalDistribution):
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         _validation.check_generator(generator, self._logits.device)
-        loc, k = self._laws._vector.detach(), self.concentration.detach()
-        members, count = self._batch_shape.numel(), k.shape[-1]
-        draws = shape[: len(shape) - len(self._batch_shape)].numel()
-        weights = expanded(self._log_weights().detach().exp(), k.shape).reshape(members, count)
+        loc, k = self._laws._vector, self.concentration
+        members, count = math.prod(self._batch_shape), k.shape[-1]
+        draws = math.prod(shape[: len(shape) - len(self._batch_shape)])
+        weights = expanded(self._log_weights().exp(), k.shape).reshape(members, count)
         cumulative = weights.cumsum(-1)
         levels = 1 - draw_uniform((members, draws), weights, generator)
         chosen = torch.searchsorted(cumulative, levels * cumulative[:, -1:]).clamp(max=count - 1).T
@@ -360,7 +360,7 @@ def _over_components(logs: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> T
 
     Torch's own turn a cotangent of zero into NaN there, which would reach all shared parameters.
     """
-    if not logs.requires_grad:
+    if not is_differentiated(logs):
         return reduce(logs, -1)
     bad = ~logs.detach().amax(-1, keepdim=True).isfinite()
     result = reduce(logs.masked_fill(bad, 0), -1)

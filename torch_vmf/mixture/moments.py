@@ -12,7 +12,10 @@ from .._ops.direction import CoordinateVariance, Length, normalized
 from .._ops.masking import replace_rows
 from .._ops.normalizer import elongation, terms
 from .._precision import upcast
+from .._stop_gradient import stop_gradient
 from ..estimation.data import chunk_rows
+
+_ANY_SIZE = 256  # stands for a dynamic size, which reading it would fix
 
 
 class MixtureMoments:
@@ -46,7 +49,7 @@ class MixtureMoments:
         # would store all its terms for them.
         rough = self._average(self.lengths.square(), squares) - self.centre.square()
         exact = sum((w * v.square()).sum(-2) for w, v in self._deviations(detached=True))
-        return (within + (exact + (rough - rough.detach()))).masked_fill(self.bad, math.nan)
+        return (within + (exact + (rough - stop_gradient(rough)))).masked_fill(self.bad, math.nan)
 
     def covariance_matrix(self) -> Tensor:
         # Each component adds a multiple of the identity, which `variance` has, and outer products.
@@ -71,10 +74,11 @@ class MixtureMoments:
         """The weights, and the components' means less the mixture's, in groups."""
         weights, lengths = torch.broadcast_tensors(self.weights, self.lengths)
         parts = [weights[..., None], lengths[..., None], self.loc, self.centre.unsqueeze(-2)]
-        *parts, centre = [part.detach() for part in parts] if detached else parts
+        *parts, centre = [stop_gradient(part) for part in parts] if detached else parts
         return ((w, length * loc - centre) for w, length, loc in self._groups(*parts))
 
     def _groups(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Tensors (..., K, :), so few components at a time that scratch memory stays small."""
-        size = chunk_rows(self.centre.device, *map(int, self.centre.shape))
+        shape = [_ANY_SIZE if isinstance(n, torch.SymInt) else int(n) for n in self.centre.shape]
+        size = chunk_rows(self.centre.device, *shape)
         return zip(*(tensor.split(size, -2) for tensor in tensors), strict=True)

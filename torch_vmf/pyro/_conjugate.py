@@ -6,6 +6,7 @@ from torch.distributions import Distribution
 import torch_vmf as tv
 
 from .._precision import result_dtype
+from .._stop_gradient import stop_gradient
 from .._validation import check_same_device
 from ._angular import PyroSymmetric
 
@@ -37,7 +38,7 @@ def _conjugate_update(
     natural = natural.to(result_dtype(*(law._vector.dtype for law in factors)))
     updated = VonMisesFisher.from_natural(natural, self._validate_args).expand(shape)
     # The ratio of the densities is the same everywhere, and cancels least at the mode.
-    x = updated.mode.detach()
+    x = stop_gradient(updated.mode)
     return updated, self.log_prob(x) + other.log_prob(x) - updated.log_prob(x)
 
 

@@ -68,7 +68,8 @@ class TabulatedMarginal(Marginal):
 
     def draw(self, shape: torch.Size, dtype: torch.dtype, generator: Generator | None) -> Tensor:
         k = self.profile.k
-        are_many = shape.numel() >= MANY_DRAWS * k.numel()
+        are_many = math.prod(shape) >= MANY_DRAWS * k.numel()
+        are_many = not isinstance(are_many, torch.SymBool) and are_many  # Asking would fix a size.
 
         def method(table: Table, u: Tensor) -> Tensor:
             return draw_y(table, u.clamp(min=torch.finfo(u.dtype).eps / 4), are_many).exp()

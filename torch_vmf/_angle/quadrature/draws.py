@@ -10,6 +10,7 @@ from ..._numerics.roots import find_root
 from ..._ops.core import Op
 from ..._ops.limits import can_sync
 from ..._runtime.tables import along_nodes
+from ..._stop_gradient import stop_gradient
 from ..density import log_uniform
 from . import chebyshev
 from .lookup import map_as_rows, search
@@ -37,7 +38,7 @@ def draw_y(table: Table, u: Tensor, are_many: bool) -> Tensor:
     shares = log_shares.exp()
     below, above = _sums_before(shares), _sums_before(shares.flip(0)).flip(0)
     mass = torch.where(upper, -(above.gather(0, edge) + inside), below.gather(0, edge) + inside)
-    return implicit(table, y, mass - mass.detach(), 0.0)
+    return implicit(table, y, mass - stop_gradient(mass), 0.0)
 
 
 def pieces_a_panel(panels: int) -> int:

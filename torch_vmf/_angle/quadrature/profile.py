@@ -11,6 +11,7 @@ from ..._ops.core import is_differentiated
 from ..._ops.limits import can_sync
 from ..._precision import upcast
 from ..._runtime.tables import along_nodes
+from ..._stop_gradient import stop_gradient
 
 LogG = Callable[[Tensor], Tensor]
 
@@ -30,14 +31,14 @@ class Profile(NamedTuple):
 
     def detached(self, cosine: Tensor) -> Tensor:
         with torch.no_grad():
-            return self._call(cosine).detach()
+            return stop_gradient(self._call(cosine))
 
     def differentiable(self, cosine: Tensor) -> Tensor:
         if can_sync(self.k, cosine):
             values = self._call(cosine)
             if not is_differentiated(values) or values.detach().sum().isfinite():
                 return values
-            values = values.detach()
+            values = stop_gradient(values)
         else:
             values = self.detached(cosine)
         # Where g is 0, log_g's derivative is seldom finite, and would spoil every sum it is in.
@@ -69,7 +70,7 @@ def rows_of(log_g: LogG, k: Tensor) -> Tensor:
 def masked_profile(log_g: LogG, k: Tensor) -> Profile:
     """A row is bad if its concentration is, or if g has no mass there."""
     k = rows_of(log_g, k)
-    fixed = k.detach()
+    fixed = stop_gradient(k)
     is_valid = (fixed >= 0) & (fixed < math.inf) & log_g(fixed[None].clone())[0].isfinite()
     if can_sync(is_valid) and is_valid.all():
         return Profile(log_g, k)

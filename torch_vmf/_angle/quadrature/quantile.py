@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._numerics.roots import find_root
 from ..._ops.core import is_differentiated
 from ..._ops.limits import can_sync, limit_derivatives
+from ..._stop_gradient import stop_gradient
 from ..density import log_uniform, log_zero
 from .lookup import search
 from .table import Table, Tails
@@ -23,11 +24,11 @@ def quantile(table: Table, mass: Tensor, above: bool) -> Tensor:
     target = torch.where(mass == 0, 0.25, mass).log()
     rule = table.panel_rule()
     tails = Tails.of(rule.log_integral(table.detached_log_density(rule.y)).log_softmax(0))
-    y = _solve(table, tails, target.detach(), upper)
+    y = _solve(table, tails, stop_gradient(target), upper)
     if is_differentiated(target) or table.profile.is_differentiated():
         tail = table.log_tail(y, search(table.partition.edges, y), upper)
-        miss = (tail - tail.detach()) - (target - target.detach())
-        y = implicit(table, y, torch.where(upper, -miss, miss), tail.detach())
+        miss = (tail - stop_gradient(tail)) - (target - stop_gradient(target))
+        y = implicit(table, y, torch.where(upper, -miss, miss), stop_gradient(tail))
     is_beyond = tails.above[:-1] < log_zero(y.dtype) / 2
     end_of_support = table.partition.edges[:-1].where(is_beyond, math.inf).amin(0)
     return torch.where(mass == 0, torch.where(upper, end_of_support, -math.inf), y)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.tables import along_nodes
+from ..._stop_gradient import stop_gradient
 from ..density import log_uniform, log_zero, y_limit
 from .panels import even_steps, log_square_versine
 from .profile import Profile
@@ -26,13 +27,13 @@ class _Window(NamedTuple):
 
 
 def edges_of_whole_range(profile: Profile) -> Tensor:
-    k = profile.k.detach()
+    k = stop_gradient(profile.k)
     return along_nodes((-y_limit(k.dtype), *_COARSE, y_limit(k.dtype)), k).expand(-1, *k.shape)
 
 
 def edges_around_mass(profile: Profile, dim: int) -> Tensor:
     """Panels that are even near the peak, and grow geometrically until no mass is left."""
-    low, _, high = _window(profile, dim, along_nodes(_COARSE, profile.k.detach()))
+    low, _, high = _window(profile, dim, along_nodes(_COARSE, stop_gradient(profile.k)))
     low, peak, high = _window(profile, dim, low.lerp(high, along_nodes(_FINE, low)))
     scale = _EVEN_WIDTHS / math.sqrt(dim)
     first, last = ((low - peak) / scale).asinh(), ((high - peak) / scale).asinh()

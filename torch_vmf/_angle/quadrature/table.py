@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._ops.limits import can_sync, limit_derivatives
 from ..._runtime.tables import along_nodes, gauss_legendre
+from ..._stop_gradient import stop_gradient
 from ..density import log_uniform, log_zero, y_limit
 from .lookup import search
 from .partition import Partition
@@ -93,7 +94,8 @@ class Table(NamedTuple):
         orders = self.partition.orders
         zero = limit_derivatives(parameters, orders, _ROUGH) - parameters
         if not can_sync(orders):  # At 0, a power has no derivative beyond its exponent.
-            zero = zero + 0 * (parameters - parameters.detach()).pow(orders.clamp(min=1) + 0.5)
+            change = parameters - stop_gradient(parameters)
+            zero = zero + 0 * change.pow(orders.clamp(min=1) + 0.5)
         return integral + zero
 
     def log_tail(self, y: Tensor, panel: Tensor, upper: Tensor) -> Tensor:
@@ -125,12 +127,12 @@ class Table(NamedTuple):
         """Nodes that crowd towards the denser end, for a far tail that falls by any amount."""
 
         def log_density(y: Tensor) -> Tensor:
-            return self.detached_log_density(y.detach()) + log_uniform(y.detach(), self.dim)
+            return self.detached_log_density(y) + log_uniform(stop_gradient(y), self.dim)
 
         ends = log_density(torch.stack([start, end]))
         near = torch.where(ends[0] >= ends[1], start, end)
         span = torch.where(ends[0] >= ends[1], end, start) - near
-        share = (torch.finfo(span.dtype).eps ** 0.25 / span.detach().abs()).clamp(max=1)
+        share = (torch.finfo(span.dtype).eps ** 0.25 / stop_gradient(span).abs()).clamp(max=1)
         # How far the log-density would fall over the span at its first slope. A jump is no slope,
         # so that may not be far more than it does fall.
         fall = (ends.amax(0) - log_density(near + share * span)) / share

@@ -17,6 +17,7 @@ from ..._runtime.backends import dispatch
 from ..._runtime.binding import Choices
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
+from ..._stop_gradient import stop_gradient
 from ..core import Gradients, Op, is_differentiated, new_seed, scale_gradient
 from ..families import nodes_for, rule_for, specialize
 from . import formulas
@@ -28,7 +29,7 @@ def draw_angle(
     k: Tensor, family: str, dim: int, dtype: torch.dtype, generator: Generator | None
 ) -> Tensor:
     """A value of t for each concentration, as accurate as `dtype`."""
-    t = DrawAngle.apply(k.detach(), new_seed(k, generator), generator, family, dim, dtype)
+    t = DrawAngle.apply(stop_gradient(k), new_seed(k, generator), generator, family, dim, dtype)
     return ImplicitAngle.apply(k, t, family, dim, dtype) if is_differentiated(k) else t
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..._geometry import broadcast_shape, dot
 from ..._precision import constant, not_negative
+from ..._stop_gradient import stop_gradient
 from ..core import Gradients, Op, is_differentiated
 from ..limits import limit_derivatives
 from ..masking import finite_rows
@@ -42,7 +43,7 @@ class Cumulants:
         self.natural, self.is_valid = finite_rows(natural, 2)
         self._family = family, list(counts)
         self._log_partition, self._mean, self._saved = FirstCumulants.apply(
-            self.natural.detach(), is_differentiated(natural), *self._family
+            stop_gradient(self.natural), is_differentiated(natural), *self._family
         )
 
     def log_partition(self) -> Tensor:

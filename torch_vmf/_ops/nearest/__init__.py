@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._geometry import across, broadcast_shape, row_dot
 from ..._numerics.float64 import in_float64
+from ..._stop_gradient import stop_gradient
 from ..core import Gradients, Op
 from ..masking import finite_rows, nan_unless
 from ..spectrum import QUATERNION, SYMMETRIC
@@ -36,7 +37,7 @@ def principal_axis(matrix: Tensor) -> Tensor:
 
 def _scaled(matrix: Tensor) -> Tensor:
     """Entries of size 1 at most, so that nothing overflows. The maximum stays where it is."""
-    size = matrix.detach().abs().amax((-2, -1), keepdim=True)
+    size = stop_gradient(matrix).abs().amax((-2, -1), keepdim=True)
     return matrix / size.masked_fill(size == 0, 1)
 
 

@@ -13,6 +13,7 @@ from ..._geometry import broadcast_shape
 from ..._precision import not_negative, precise_dtype
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
+from ..._stop_gradient import stop_gradient
 from ..core import Gradients, Op, scale_gradient
 from ..multiply import fused_scale_gradient, multiply
 from ..normalizer import term, terms
@@ -31,7 +32,7 @@ def power_kl(p: Polar, q: Polar, dtype: torch.dtype) -> Tensor:
     dim = p.vector.shape[-1]
     peak, mean = terms(("log_peak", "mean"), p.k, dim, "power")
     aligned = peak - term("log_peak", q.k, dim, family="power") + multiply(q.k - p.k, mean)
-    gaps = versine(p.vector, q.vector), versine(p.vector.detach(), -q.vector.detach())
+    gaps = versine(p.vector, q.vector), versine(stop_gradient(p.vector), -stop_gradient(q.vector))
     return not_negative(aligned) + multiply(q.k, Rise.apply(p.k, *gaps, dim, dtype, "value"))
 
 

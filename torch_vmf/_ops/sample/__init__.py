@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 from ..._geometry import broadcast_shape, direction_or_zero, expanded
 from ..._precision import result_dtype, upcast
 from ..._runtime.backends import dispatch
+from ..._stop_gradient import stop_gradient
 from ..angle import AngleDerivative, ImplicitAngle
 from ..core import Gradients, Op, is_differentiated, new_seed
 from ..direction import Length
@@ -32,7 +33,7 @@ def draw(
 ) -> Tensor:
     """Samples of shape (*shape, d). `loc` may have any length; without `k` it is natural."""
     natural, seed = k is None, new_seed(loc, generator)
-    k = expanded(Length.apply(loc.detach()) if k is None else k, shape)
+    k = expanded(Length.apply(stop_gradient(loc)) if k is None else k, shape)
     if not is_differentiated(loc, k):
         return Sample.apply(loc, k, seed, generator, family, natural)
     op = Rsample if loc.dtype.itemsize > 2 else RsampleInHalf
@@ -87,7 +88,7 @@ class Rsample(Op):
             loc = limit_derivatives(loc, 0, _NO_SECOND_DERIVATIVE)
         x = upcast(x)
         if chord:
-            x = x + (direction_or_zero(loc)[0] + chord[0] - x).detach()
+            x = x + stop_gradient(direction_or_zero(loc)[0] + chord[0] - x)
         t = ImplicitAngle.apply(k, upcast(t), family, dim, dtype)
         dy_dk = AngleDerivative.apply(k, t, family, dim, dtype) if needs[1] or natural else 0 * t
         grad_loc, grad_k = portable.pull_back(grad, x, loc, k, t, dy_dk, False, natural)

@@ -61,7 +61,7 @@ def _place(z: Tensor, mu: Tensor, t: Tensor, generator: Generator | None, natura
     is_exact = z.dtype == torch.float64 or not rounds_products(z)
     rows, is_single = z.view(-1, z.shape[-1]), is_exact and mu.numel() == mu.shape[-1]
     if is_single:  # Autocast leaves `out=` and in-place calls alone.
-        z_mu = torch.mv(rows, mu.view(-1), out=z.new_empty(len(rows))).view(t.shape)
+        z_mu = torch.mv(rows, mu.view(-1), out=z.new_empty(rows.shape[0])).view(t.shape)
     else:
         z_mu = (z * mu).sum(-1)
     z_z, z_mu, mu_1 = upcast((z * z).sum(-1)), upcast(z_mu), upcast(mu[..., 0])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._geometry import broadcast_shape
 from ..._numerics.float64 import in_float64, seeded_generator
+from ..._stop_gradient import stop_gradient
 from ..batching import mapped_first
 from ..core import Gradients, Op
 from ..limits import limit_derivatives
@@ -46,7 +47,7 @@ class SampleBingham(Op):
     @staticmethod
     def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
         natural, _, _, form, x, spectrum = args
-        gradient = FORMS[form].adjoint(Pullback.apply(spectrum, x.detach(), grad))
+        gradient = FORMS[form].adjoint(Pullback.apply(spectrum, stop_gradient(x), grad))
         # As a factor, the guard also reaches derivatives of this gradient's transpose.
         return (gradient * (1 + 0 * limit_derivatives(natural, 0, _NO_SECOND_DERIVATIVE)),)
 

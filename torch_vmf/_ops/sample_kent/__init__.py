@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._geometry import broadcast_shape
 from ..._numerics.float64 import in_float64, seeded_generator
+from ..._stop_gradient import stop_gradient
 from ..core import Gradients, Op
 from ..limits import limit_derivatives
 from . import portable, velocity
@@ -39,7 +40,7 @@ class SampleKent(Op):
     def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
         parameters, _, _, x = args
         guard = 0 * limit_derivatives(parameters, 0, _NO_SECOND_DERIVATIVE)
-        jacobian = Velocity.apply(parameters.detach(), x.detach()) + guard[..., None]
+        jacobian = Velocity.apply(stop_gradient(parameters), stop_gradient(x)) + guard[..., None]
         return ((jacobian * grad[..., None, :]).sum(-1),)
 
 

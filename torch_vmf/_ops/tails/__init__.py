@@ -13,6 +13,7 @@ from ..._precision import precise_dtype, upcast
 from ..._runtime.binding import in_torch
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
+from ..._stop_gradient import stop_gradient
 from ..angle import AngleDerivative
 from ..core import Gradients, Op, scale_gradient
 from ..families import family_for, nodes_for, rule_for, specialize
@@ -135,7 +136,7 @@ class LogTail(Op):
         y = y.masked_fill(at_end, 0)
         # This is the log of the slope. Far out it cancels, so it supplies only the derivatives.
         logarithm = log_density(k, y, family, dim) - result.masked_fill(at_end, 0)
-        grad_y = scale_gradient(grad, slope * (logarithm - logarithm.detach()).exp())
+        grad_y = scale_gradient(grad, slope * (logarithm - stop_gradient(logarithm)).exp())
         if not needs[0]:
             return None, grad_y
         return scale_gradient(
