@@ -66,6 +66,11 @@ def cases(rank):
     found["derivative"] = [outcome(lambda: one(own.clone().requires_grad_()).backward())]
     copies = torch.cat([own, -x[:1].repeat(5, 1)])
     found["copies"] = mixture(copies, 4, restarts=2).concentration
+    rounded = (-x[0] * (1 + torch.rand(20, 1))).bfloat16().double()
+    rounded = torch.cat([own, torch.nn.functional.normalize(rounded)])
+    found["rounded copies"] = mixture(rounded if rank else own, 4, restarts=2).concentration
+    few = tv.VonMisesFisher(-x[0], 2e6).sample((3,))
+    found["few tight"] = mixture(torch.cat([own, few]), 4, restarts=2).concentration
     tight = tv.VonMisesFisher(x[0], 1e13).sample((20,), torch.Generator().manual_seed(0))
     found["tight"] = tight, one(tight[rank::3], [1.0] * 6 if last else None)
     return found

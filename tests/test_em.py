@@ -256,6 +256,50 @@ def test_copies_get_the_pooled_concentration_from_any_start(rounded):
         assert law.concentration.tolist() == pytest.approx([expected] * 2, rel=0.01)
 
 
+@pytest.mark.parametrize("size", [6, 32, 33])
+@pytest.mark.parametrize(
+    ("points", "kappa"),
+    [("float64", 2e6), ("float64", 1e12), ("float32", 2e6), ("float32", 1e10), ("float16", 2e6)],
+)
+def test_a_tight_cluster_of_any_size_keeps_its_concentration(points, kappa, size):
+    x = clusters(16, [50, kappa], [100, size])[0].to(getattr(torch, points))
+    gap = 1 - truth.normalized(x[100:]).mean(0).norm().item()
+    found = Mixture.fit(x, 2, restarts=2).concentration[1].item()
+    assert found == pytest.approx(15 / (2 * gap), rel=1e-3)
+
+
+def test_bfloat16_resolves_a_tight_cluster_about_an_axis():
+    law = tv.VonMisesFisher(torch.eye(16)[:2], torch.tensor([50, 1e8]))
+    found = Mixture.fit(law.sample((30,)).flatten(0, 1).bfloat16(), 2, restarts=2).concentration
+    assert found.max().item() == pytest.approx(1e8, rel=0.2)
+
+
+@pytest.mark.parametrize("size", [20, 200])
+@pytest.mark.parametrize(
+    ("rounded", "passed"),
+    [
+        ("bfloat16", "float32"),
+        ("float16", "float32"),
+        ("float16", "float64"),
+        ("float32", "float64"),
+    ],
+)
+def test_any_number_of_rounded_and_normalised_copies_is_one_point(rounded, passed, size):
+    x, loc = clusters(64, [100], [300])
+    copies = (-loc * (1 + torch.rand(size, 1))).to(getattr(torch, rounded))
+    x = torch.cat([x, truth.normalized(copies)]).to(getattr(torch, passed))
+    expected = tv.VonMisesFisher.fit(x[:300]).concentration.item()
+    found = Mixture.fit(x, 2, restarts=2).concentration
+    assert found.tolist() == pytest.approx([expected] * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("kappa", "expected"), [(1e11, 1e11), (4e14, 200)])
+def test_float32_products_do_not_decide_what_is_a_copy(kappa, expected):
+    x = clusters(384, [200, kappa], [700, 100])[0].float()
+    found = Mixture.fit(x, 2, restarts=2).concentration
+    assert found.tolist() == pytest.approx([200, expected], rel=0.03)
+
+
 @pytest.mark.parametrize(("dim", "kappa"), [(3, 20), (384, 400)])
 def test_one_row_in_three_dtypes_makes_no_spike(dim, kappa):
     x, loc = clusters(dim, [kappa], [100])

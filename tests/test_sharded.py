@@ -71,6 +71,11 @@ def test_the_other_ranks_are_told_which_one_failed(ranks):
 
 def test_copies_on_several_ranks_make_no_spike(ranks):
     assert ranks[0]["copies"].max() < 400
+    assert ranks[0]["rounded copies"].max() < 400
+
+
+def test_a_tight_cluster_with_few_rows_on_each_rank_is_no_copy(ranks):
+    assert ranks[0]["few tight"].max().item() == pytest.approx(2e6, rel=0.4)
 
 
 def test_tight_points_keep_their_digits(ranks):

@@ -98,3 +98,20 @@ def test_a_pipeline_finds_topics_and_their_number_and_pickles():
     search = GridSearchCV(pipeline, grid, cv=KFold(2), error_score="raise").fit([*texts, ""])
     assert search.best_estimator_[-1].n_components == 3
     assert adjusted_rand_score(topics, pickle.loads(pickle.dumps(search)).predict(texts)) == 1
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("noise", [1e-6, 1e-7])
+def test_float32_copies_in_float64_are_one_point(noise, length, form):
+    x = tv.VonMisesFisher.from_direction(torch.randn(384), 200.0).sample((301,))
+    copies = x[0] * (1 + noise * torch.randn(40, 384))
+    model = fitted(form((length * torch.cat([x[1:], copies])).double().numpy()))
+    assert model.concentrations_ == pytest.approx([200, 200], rel=0.04)
+
+
+def test_nearly_unit_rows_get_the_fit_and_the_scores_of_their_directions(points):
+    x, model = points * np.linspace(0.995, 1.005, len(points))[:, None], fitted(points)
+    assert fitted(x).concentrations_ == pytest.approx(model.concentrations_)
+    assert model.score_samples(x) == pytest.approx(model.score_samples(points))
+    assert model.predict_proba(x) == pytest.approx(model.predict_proba(points))

@@ -24,6 +24,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from . import mixture
 from ._geometry import log_area
+from ._precision import UNIT_LENGTH_TOLERANCE
 
 __all__ = ["VonMisesFisherMixture"]
 
@@ -179,15 +180,21 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
         X = validate_data(
             self, X, reset=reset, accept_sparse="csr", dtype=dtypes, copy=True, **checks
         )
-        # Dividing by the largest entry first keeps the squares from overflow and underflow.
         if sparse.issparse(X):
             X.sum_duplicates()
-            X = normalize(X, "max", copy=False)
+            largest = abs(X).max(axis=1).toarray().ravel()
         else:
-            largest = np.maximum(X.max(1), -X.min(1))[:, None]
-            np.divide(X, largest, out=X, where=largest > 0)
-        kept = row_norms(X) > 0
-        X = normalize(X, copy=False)
+            largest = np.maximum(X.max(1), -X.min(1))
+        kept = largest > 0
+        # Unit vectors stay as they are, since their lengths show how they were rounded.
+        if (abs(row_norms(X)[kept] - 1) > UNIT_LENGTH_TOLERANCE / 2).any():
+            # Scaling by a power of 2 is exact, and keeps the squares from overflow and underflow.
+            shifts = -np.frexp(largest)[1]
+            if sparse.issparse(X):
+                np.ldexp(X.data, shifts.repeat(np.diff(X.indptr)), out=X.data)
+            else:
+                np.ldexp(X, shifts[:, None], out=X)
+            X = normalize(X, copy=False)
         return X if kept.all() else X[kept], kept
 
     def _generator(self) -> torch.Generator:

@@ -11,7 +11,7 @@ from ..estimation.ranks import Ranks
 from ..estimation.shard import Shard
 
 # Rows within about this angle are one point: two runs of a float32 network differ by 1e-6.
-_RESOLUTION = 2**-18
+RESOLUTION = 2**-18
 _FLOAT64_RESOLUTION = 2**-44  # the same few hundred roundings, in float64
 _FINGERPRINT = 4  # Rows are compared by their projections on this many random axes.
 
@@ -24,6 +24,7 @@ class Dataset(NamedTuple):
     weights: Tensor  # (n,): they sum to 1 over all ranks
     point_weights: Tensor  # (n,): a point's total weight at one of its copies, and 0 at the others
     points: int  # the number of distinct points with weight, summed over ranks
+    resolution: float  # the angle within which rows are one point
     size: int  # how many numbers the rows of all ranks store
     gap: float  # 1 - R, for the whole sample
     dtype: torch.dtype  # of results
@@ -53,15 +54,16 @@ def prepare(shard: Shard) -> Dataset:
 
     # Float64 rows that were once rounded to less show it in their lengths.
     exact = x.dtype == torch.float64 and bool(((scales - 1).abs() < 1e-12).all())
-    point_weights = _merge_copies(
-        fingerprints, weights, _FLOAT64_RESOLUTION if exact else _RESOLUTION
-    )
+    resolution = _FLOAT64_RESOLUTION if all(ranks.gather(exact or not len(x))) else RESOLUTION
+    point_weights = _merge_copies(fingerprints, weights, resolution)
     counts = ranks.gather((int(point_weights.count_nonzero()), len(x) * row_size(x)))
     points, size = map(sum, zip(*counts, strict=True))
     if points == 1:
         raise ValueError(NO_SCATTER)
     gap = float(ranks.stack(1 - ranks.sum(mean).norm())[0])  # Rank 0's, so that all agree.
-    return Dataset(x, scales, weights, point_weights, points, size, gap, shard.dtype, ranks)
+    return Dataset(
+        x, scales, weights, point_weights, points, resolution, size, gap, shard.dtype, ranks
+    )
 
 
 def _merge_copies(fingerprints: Tensor, weights: Tensor, resolution: float) -> Tensor:

@@ -14,6 +14,7 @@ import math
 import torch
 from torch import Tensor
 
+from .copies import distinct_points
 from .dataset import Dataset
 from .em import Expectation, expect, extrapolate, maximize
 
@@ -25,11 +26,6 @@ _LEAST_POINTS = 4.4
 # household spending need over 1.5, and more would split small samples more often.
 _ALLOWANCE = 1.7
 _LEAST_POINTS_TO_POOL = 2.5  # three points for the average component, with such room
-# Rounding a point to bfloat16 moves it by up to 2^-8 radians. In many dimensions it can round in
-# many ways, so a component within that angle is one point unless it has many more.
-_ROUNDING_GAP = 2**-17
-_MANY_DIMENSIONS = 16
-_MOST_ROUNDINGS = 32
 # The pooled estimate depends a little on the bounds. They follow it to this relative error.
 _POOLING_TOLERANCE = 1e-3
 _MOST_REVISIONS = 10
@@ -115,24 +111,17 @@ class Run:
         return torch.where(self._rests_on_few() | (self.collapses > 1), self._least_gap(), 0)
 
     def _rests_on_few(self) -> Tensor:
-        points = self._points()
+        points = distinct_points(self.data, self.expectation)
         return (
             points.mean(0, True) < _LEAST_POINTS_TO_POOL if self.shared else points < _LEAST_POINTS
         )
 
     def _least_gap(self) -> Tensor:
         """Gaps are pooled as variances are. With too few points, the whole sample's serves."""
-        points, gaps = self._points(), self.expectation.gaps()
+        points, gaps = distinct_points(self.data, self.expectation), self.expectation.gaps()
         whole = gaps.new_tensor(self.data.gap)
         if self.shared or points.mean() < _LEAST_POINTS_TO_POOL:
             return whole.clamp(min=torch.finfo(whole.dtype).eps)
         pooled = points @ gaps / (points - 1).clamp(min=0).sum()
         least = pooled / (points - 1).clamp(1, _ALLOWANCE)
         return least.minimum(whole).clamp(min=torch.finfo(whole.dtype).eps)
-
-    def _points(self) -> Tensor:
-        """Each component's distinct points. Copies that were rounded or sharded apart are one."""
-        roundings = _MOST_ROUNDINGS if self.data.x.shape[1] >= _MANY_DIMENSIONS else 1
-        points, tight = self.expectation.points, self.expectation.gaps() < _ROUNDING_GAP
-        copies = tight & (points < max(roundings, self.data.ranks.size) + 0.5)
-        return torch.where(copies, points.clamp(max=1), points)
