@@ -39,7 +39,9 @@ class Ranks:
         """The sum of the ranks' tensors. Its derivative raises."""
         if self.group is None:
             return tensor
-        device = "cuda" if tensor.is_cpu and dist.get_backend(self.group) == "nccl" else None
+        # A group may serve one type of device alone. Its configuration reads like "cuda:nccl".
+        served = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+        device = tensor.device if tensor.device.type in served else served[0]
         total = tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
         dist.all_reduce(total, group=self.group)
         total = total.to(tensor.device)
