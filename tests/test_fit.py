@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 import truth
+from torch import distributed as dist
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import torch_vmf as tv
 from torch_vmf.estimation import data, resultant
+from torch_vmf.estimation.ranks import Ranks
 
 fit = tv.VonMisesFisher.fit
 ESTIMATES = {
@@ -217,9 +219,73 @@ def test_a_column_of_weights_is_a_batch_of_one(estimate):
         assert_close(estimate(x, weights), estimate(x, weights[:, 0])[None])
 
 
-@pytest.mark.parametrize("estimate", [fit, tv.summarize])
-def test_a_column_of_weights_beside_a_batch_is_refused(estimate):
+def weighted_fits():
+    """Each kind of fit, and a function that draws points for it."""
+    frames = tv.MatrixFisherSO3(3 * torch.eye(3).double())
+    return {
+        "VonMisesFisher": (fit, sample),
+        "Watson": (tv.Watson.fit, sample),
+        "Watson of few points": (
+            lambda *args: tv.Watson.fit(*args, shape="bipolar"),
+            lambda *shape: sample(*shape, dim=16),
+        ),
+        "Bingham": (tv.Bingham.fit, sample),
+        "Kent": (tv.Kent.fit, sample),
+        "MatrixFisherSO3": (tv.MatrixFisherSO3.fit, lambda *shape: frames.sample(shape)),
+        "MatrixVonMisesFisher": (
+            tv.MatrixVonMisesFisher.fit,
+            lambda *shape: frames.sample(shape)[..., :2],
+        ),
+    }.items()
+
+
+each_fit = pytest.mark.parametrize(
+    ("estimate", "draw"), [pytest.param(*pair, id=name) for name, pair in weighted_fits()]
+)
+
+
+@each_fit
+@pytest.mark.parametrize(("points", "weights"), [((), (3,)), ((3, 3), (3,)), ((3,), (2, 1))])
+def test_every_fit_broadcasts_its_weights(estimate, draw, points, weights):
+    x, counts = draw(12, *points), torch.randint(1, 4, (12, *weights))
+    law = estimate(x, counts)
+    assert law.batch_shape == torch.broadcast_shapes(points, weights)
+    # The member at (..., -1, 0), whose weights tell the two last axes apart.
+    member = lambda rank: (-1, 0)[2 - rank :]
+    own = x[:, *member(len(points))]
+    repeats = counts[:, *member(len(weights))]
+    alone = estimate(own.repeat_interleave(repeats, 0))
+    found = law.log_prob(own[0])[member(len(law.batch_shape))]
+    assert_close(found, alone.log_prob(own[0]), rtol=1e-6, atol=1e-6)
+
+
+@each_fit
+def test_every_fit_refuses_the_same_weights(estimate, draw):
+    x, column = draw(10, 4), torch.rand(10, 4, 1)
+    with pytest.raises(ValueError, match=r"weights.squeeze\(-1\)"):
+        estimate(x, column)
+    with pytest.raises(ValueError, match="x and weights do not match"):
+        estimate(x, torch.ones(10, 3))
+
+
+def test_a_column_of_weights_pairs_with_a_batch_only_on_request():
     x, weights = sample(10, 4), torch.rand(10, 4, 1)
     with pytest.raises(ValueError, match=r"weights.squeeze\(-1\)"):
-        estimate(x, weights)
+        tv.summarize(x, weights)
     assert fit(x[:, None], weights).batch_shape == (4, 4)
+
+
+@pytest.mark.parametrize(
+    ("config", "device"), [("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")]
+)
+def test_sums_go_to_a_device_that_the_group_serves(config, device, monkeypatch):
+    """As a plain `init_process_group()` leaves a group on a GPU machine, with meta for the GPU."""
+
+    def all_reduce(tensor, group):
+        raise InterruptedError(tensor.device)
+
+    monkeypatch.setattr(dist, "get_backend", lambda group: "undefined")
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: config)
+    monkeypatch.setattr(dist, "all_reduce", all_reduce)
+    with pytest.raises(InterruptedError, match=device):
+        Ranks(dist.ProcessGroup(dist.HashStore(), 0, 1)).sum(torch.ones(2))

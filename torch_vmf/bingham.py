@@ -69,7 +69,7 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
 
         Args:
             x: unit vectors of shape (n, ..., d), which must span all d dimensions.
-            weights: not negative, of shape (n,), or (n, ...) with the batch axes of `x`.
+            weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
         """
         points = as_points(x)
         _check_dimension("x", points.shape[-1])

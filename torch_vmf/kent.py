@@ -94,7 +94,7 @@ class Kent(ExponentialDistribution, SphericalDistribution):
 
         Args:
             x: unit vectors of shape (n, ..., 3).
-            weights: not negative, of shape (n,) or (n, ...).
+            weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
         """
         points = as_points(x)
         if points.shape[-1] != 3:

@@ -86,7 +86,7 @@ class VonMisesFisher(FromDirection):
 
         Args:
             x: unit vectors (n, ..., d): a tensor, an array, a DataFrame or a sparse matrix.
-            weights: relative weights of shape (n, ...).
+            weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
             bias_corrected: whether to correct the concentration, which maximum likelihood
                 overstates when points are few for their dimension.
             group: a `torch.distributed` process group whose ranks each pass some of the rows.

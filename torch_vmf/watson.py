@@ -59,7 +59,7 @@ class Watson(FromDirection):
 
         Args:
             x: unit vectors of shape (n, ..., d).
-            weights: not negative, of shape (n,), or (n, ...) with the batch axes of `x`.
+            weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
             shape: "bipolar" or "girdle" to fix the concentration's sign, or None for the likelier.
                 Only "bipolar" can fit points that do not span all d dimensions.
         """

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from .._geometry import unit
+from .._geometry import unit, with_rank
 from .._numerics.float64 import in_float64
 from .._numerics.roots import find_root
 from .._ops.fit_natural import FitNatural
@@ -72,7 +72,7 @@ def _principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tenso
         values, axes = in_float64(torch.linalg.eigh, scatter)
         return scatter, values, axes
     shares = weight_shares(weights, x, event_rank=1)
-    rows = (shares.sqrt() * unit(x[0:count].to_dense())).movedim(0, -2)
+    rows = (shares.sqrt() * with_rank(unit(x[0:count].to_dense()), shares.dim())).movedim(0, -2)
     gram = rows @ rows.mT  # It is smaller than the scatter matrix, and has its top eigenvalue.
     values, vectors = in_float64(torch.linalg.eigh, gram)
     return gram, values, stop_gradient(rows).mT @ vectors[..., -1:]

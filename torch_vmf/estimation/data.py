@@ -95,12 +95,6 @@ def as_points(data: ArrayLike, device: torch.device | None = None) -> Points:
     return x
 
 
-def as_weights(data: ArrayLike | None, x: Points) -> Tensor:
-    """Precise weights of shape (n, ...) on the points' device, scaled so that the largest is 1."""
-    weights = read_weights(data, x)
-    return weights if data is None else weights / largest_weight(weights, Ranks())
-
-
 def read_weights(data: ArrayLike | None, x: Points) -> Tensor:
     """Precise weights of shape (n, ...) on the points' device, at their own scale."""
     dtype = precise_dtype(x.device)
@@ -116,6 +110,18 @@ def read_weights(data: ArrayLike | None, x: Points) -> Tensor:
     if (weights < 0).any():
         raise ValueError(f"weights must not be negative, but one is {weights.min().item():.6g}")
     return weights
+
+
+def joint_batch(x: Points, weights: Tensor, event_rank: int = 1) -> torch.Size:
+    """The batch shape of a fit: those of `x` and `weights`, after their first axes, broadcast."""
+    batch = x.shape[1:-event_rank]
+    if weights.shape[1:] == (*batch, 1) and batch.numel() > 1:
+        raise ValueError(
+            f"weights is a column of shape {tuple(weights.shape)} beside x of shape "
+            f"{tuple(x.shape)}, which would pair the weights of each sample with the points of "
+            "others. Pass weights.squeeze(-1) for one a point, or x[:, None] for every pairing."
+        )
+    return _validation.joint_shape("x and weights", batch, weights.shape[1:])
 
 
 def largest_weight(weights: Tensor, ranks: Ranks) -> Tensor:

@@ -5,13 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _validation
 from .._geometry import polar, unit, with_rank
 from .._ops.resultant import lengths, project, sum_directions, upcast_rows
 from .._ops.versine import versine
 from .._precision import upcast
 from .._sparse import SparseRows
-from .data import NO_SCATTER, ArrayLike, check_lengths, chunk_rows, chunks, refuse, row_size
+from .data import (
+    NO_SCATTER,
+    ArrayLike,
+    check_lengths,
+    chunk_rows,
+    chunks,
+    joint_batch,
+    refuse,
+    row_size,
+)
 from .inverse_ratio import solve_concentration
 from .ranks import Group, Ranks
 from .shard import Shard, read_shard
@@ -67,13 +75,7 @@ def estimate_parameters(
 def _mean(shard: Shard) -> Mean:
     """The first pass, which also checks the rows."""
     x, weights, _, ranks = shard
-    if weights.shape == (*x.shape[:-1], 1) and x.shape[1:-1].numel() > 1:
-        raise ValueError(
-            f"weights is a column of shape {tuple(weights.shape)} beside x of shape "
-            f"{tuple(x.shape)}, which would pair the weights of each sample with the points of "
-            "others. Pass weights.squeeze(-1) for one a point, or x[:, None] for every pairing."
-        )
-    batch = _validation.joint_shape("x and weights", x.shape[1:-1], weights.shape[1:])
+    batch = joint_batch(x, weights)
     sums = weights.new_zeros((*batch, x.shape[-1]))
     with ranks.failing_together():
         for rows, chunk in chunks(x, batch.numel()):

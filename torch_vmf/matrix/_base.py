@@ -10,7 +10,7 @@ from torch.distributions.constraints import Constraint, independent, real
 from .. import _validation
 from .._base import ManifoldDistribution
 from .._exponential import ExponentialDistribution
-from .._geometry import expanded
+from .._geometry import expanded, with_rank
 from .._ops.cumulants import Cumulants, inner
 from .._ops.fit_natural import FitNatural
 from .._ops.masking import Masked, replace_rows
@@ -62,7 +62,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
 
         Args:
             x: observations along the first axis, of shape (count, ..., n, p).
-            weights: not negative, of shape (count,) or (count, ...).
+            weights: relative weights of shape (count, ...), whose batch broadcasts with x's.
         """
         x = as_tensor("x", x)
         check_matrices("x", x)
@@ -70,7 +70,8 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
         if x.dim() < 3 or not len(x):
             raise ValueError(f"x must stack one or more matrices, but has shape {tuple(x.shape)}")
         check_support("x", x, cls.support)
-        mean = (weight_shares(weights, x, event_rank=2) * _orthonormalized(x).values).sum(0)
+        shares = weight_shares(weights, x, event_rank=2)
+        mean = (shares * with_rank(_orthonormalized(x).values, shares.dim())).sum(0)
         return cls(FitNatural.apply(mean, cls.support.name).to(result_dtype(x.dtype)))
 
     def __repr__(self) -> str:
