@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from direction_files import read_directions
 from matplotlib import cbook
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
@@ -33,27 +34,6 @@ def terrain_normals() -> Tensor:
     southward, eastward = np.gradient(terrain["elevation"].astype(float), north, east)
     normals = np.stack([-eastward, southward, np.ones_like(eastward)], -1)
     return normalize(torch.from_numpy(normals[:88:4, -100::4]).flatten(0, 1), dim=-1)
-
-
-def read_directions(path: Path) -> Tensor:
-    """From a CSV file with the columns x, y and z, or declination and inclination in degrees."""
-    table = np.genfromtxt(path, delimiter=",", names=True, case_sensitive="lower", ndmin=1)
-    columns = {name: torch.tensor(table[name].copy()) for name in table.dtype.names or ()}
-    if columns.keys() >= {"x", "y", "z"}:
-        vectors = torch.stack([columns[name] for name in "xyz"], -1)
-    elif columns.keys() >= {"declination", "inclination"}:
-        bearing, dip = columns["declination"].deg2rad(), columns["inclination"].deg2rad()
-        vectors = torch.stack(
-            [dip.cos() * bearing.sin(), dip.cos() * bearing.cos(), -dip.sin()], -1
-        )
-    else:
-        raise ValueError(
-            f"{path} needs a header with x, y and z, or with declination and inclination"
-        )
-    lengths = vectors.norm(dim=-1, keepdim=True)
-    if len(bad := (~(lengths.isfinite() & (lengths > 0))).nonzero()):
-        raise ValueError(f"data row {bad[0, 0] + 1} of {path} is zero, or lacks a number")
-    return vectors / lengths
 
 
 def log_density(fit: Distribution, x: Tensor, folded: bool) -> Tensor:
@@ -104,13 +84,26 @@ def save_plot(
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, nargs="?", help=read_directions.__doc__)
+    parser.add_argument(
+        "file",
+        type=Path,
+        nargs="?",
+        help="CSV, with the columns x, y, z or declination, inclination",
+    )
+    parser.add_argument(
+        "--columns",
+        nargs="+",
+        metavar="NAME",
+        help="the file's three components, or its declination and inclination in degrees",
+    )
     parser.add_argument("--axes", action="store_true", help="x and -x are the same observation")
     parser.add_argument("--output", type=Path, default="contours.png")
     args = parser.parse_args(arguments)
+    if args.columns and not 2 <= len(set(args.columns)) == len(args.columns) <= 3:
+        parser.error("--columns takes two or three different names, after the file's")
     torch.manual_seed(0)
     try:
-        x = terrain_normals() if args.file is None else read_directions(args.file)
+        x = terrain_normals() if args.file is None else read_directions(args.file, args.columns)
         frame = view_from(x, args.axes)
         if args.axes:  # The distributions of directions get the end that is nearer the centre.
             x = x * torch.where(x @ frame[:, 2:] < 0, -1, 1)

@@ -1,5 +1,6 @@
 """A user's own embeddings and texts. An unusable file raises a ValueError that says why."""
 
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,7 @@ def read_texts(path: Path, count: int | None = None) -> list[str]:
         raise ValueError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
     if "\0" in content:
         raise ValueError(f"{path} holds NUL characters, as UTF-16 does. Save it as UTF-8.")
+    content = unicodedata.normalize("NFC", content)  # A separate accent would split its word.
     # Not `splitlines`, which also breaks at form feeds and other characters within a text.
     lines = [line.strip() for line in content.removesuffix("\n").split("\n")]
     texts = lines if len(lines) == count else [line for line in lines if line]

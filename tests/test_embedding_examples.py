@@ -90,7 +90,7 @@ def test_arrays_as_users_save_them(cluster, vectors):
 
 def test_texts_as_users_save_them(cluster):
     clean = cluster()
-    for text in ("\ufeff" + LINES, LINES.rstrip(), f"\n{LINES}\n\n"):
+    for text in ("\ufeff" + LINES, LINES.rstrip(), LINES.replace("é", "e\u0301"), f"\n{LINES}\n\n"):
         assert cluster(texts=text.encode()) == clean
     for ending in ("\r\n", "\r", " \n\n"):
         assert cluster(texts=LINES.replace("\n", ending).encode()) == clean
