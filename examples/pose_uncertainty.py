@@ -48,11 +48,11 @@ class PoseNetwork(nn.Module):
         return tv.MatrixFisherSO3((matrix * log_scale.exp()).unflatten(-1, (3, 3)))
 
 
-def train(network: PoseNetwork, steps: int) -> None:
+def train(network: PoseNetwork, steps: int, device: torch.device) -> None:
     optimizer = torch.optim.Adam(network.parameters(), lr=6e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in (progress := trange(steps, desc="Training", unit="step")):
-        clouds, rotations = scenes(128)
+        clouds, rotations = (part.to(device) for part in scenes(128))
         loss = -network(clouds).log_prob(rotations).mean()
         optimizer.zero_grad()
         loss.backward()
@@ -95,17 +95,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--clouds", type=int, default=2000, help="held-out clouds, 10 or more")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    parser.add_argument("--device", type=torch.device, default=accelerator or "cpu")
     parser.add_argument("--output", type=Path, default="pose_calibration.png")
     args = parser.parse_args()
     if args.steps < 1 or args.clouds < 10:
         parser.error("--steps must be at least 1, and --clouds at least 10")
 
     torch.manual_seed(0)
-    network = PoseNetwork()
-    train(network, args.steps)
+    network = PoseNetwork().to(args.device)
+    train(network, args.steps, args.device)
 
     clouds, rotations = scenes(args.clouds)
-    law = network.requires_grad_(False)(clouds)
+    law = network.cpu().requires_grad_(False)(clouds)
     samples, log_prob = law.sample((200,)), law.log_prob(rotations)
     # The probability of the smallest region that holds the truth: uniform, if the model is right.
     ranks = (law.log_prob(samples) > log_prob).float().mean(0)

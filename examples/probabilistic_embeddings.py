@@ -40,13 +40,14 @@ class Encoder(nn.Module):
 
 def corrupt(images: Tensor, hidden: Tensor | int) -> Tensor:
     """Black out a band of `hidden` rows, at a random height in each image."""
-    top = (torch.rand(len(images)) * (SIDE + 1 - hidden)).floor()
-    rows = torch.arange(SIDE)[:, None]
+    top = (torch.rand(len(images), device=images.device) * (SIDE + 1 - hidden)).floor()
+    rows = torch.arange(SIDE, device=images.device)[:, None]
     return images * ((rows < top) | (rows >= top + hidden)).T[..., None]
 
 
 def corrupt_at_random(images: Tensor) -> Tensor:
-    return corrupt(images, torch.randint(max(HIDDEN_ROWS) + 1, (len(images),)))
+    hidden = torch.randint(max(HIDDEN_ROWS) + 1, (len(images),), device=images.device)
+    return corrupt(images, hidden)
 
 
 def contrastive_loss(queries: tv.VonMisesFisher, keys: tv.VonMisesFisher, same: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ def train(encoder: Encoder, images: Tensor, digits: Tensor, epochs: int) -> None
     optimizer = torch.optim.AdamW(encoder.parameters(), lr=2e-3, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     for _ in (progress := trange(epochs, desc="Training", unit="epoch")):
-        for rows in torch.randperm(len(images)).split(125):
+        for rows in torch.randperm(len(images), device=images.device).split(125):
             same = digits[rows, None] == digits[rows]
             queries, keys = encoder(corrupt_at_random(images[rows])), encoder(images[rows])
             loss = contrastive_loss(queries, keys, same)
@@ -91,6 +92,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dim", type=int, default=16, help="coordinates of the sphere")
     parser.add_argument("--epochs", type=int, default=80)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    parser.add_argument("--device", type=torch.device, default=accelerator or "cpu")
     parser.add_argument("--output", type=Path, default="probabilistic_embeddings.png")
     args = parser.parse_args()
     if args.dim < 2 or args.epochs < 1:
@@ -100,10 +103,10 @@ def main() -> None:
     pixels, digits = map(torch.from_numpy, mnist_data())
     images = (pixels / 255).float().view(-1, SIDE, SIDE)
     held_out, training = torch.randperm(len(images)).tensor_split([1000])
-    encoder = Encoder(args.dim)
-    train(encoder, images[training], digits[training], args.epochs)
+    encoder = Encoder(args.dim).to(args.device)
+    train(encoder, images[training].to(args.device), digits[training].to(args.device), args.epochs)
 
-    encoder.requires_grad_(False)
+    encoder.cpu().requires_grad_(False)
     concentrations = [
         encoder(corrupt(images[held_out], hidden)).concentration.median().item()
         for hidden in HIDDEN_ROWS

@@ -34,8 +34,8 @@ class VAE(nn.Module):
 
     def model(self, images: Tensor) -> None:
         pyro.module("decoder", self.decoder)
-        with pyro.plate("images", len(images)):
-            latent = pyro.sample("latent", tvp.SphericalUniform(3))
+        with pyro.plate("images", len(images), device=images.device):
+            latent = pyro.sample("latent", tvp.SphericalUniform(3, device=images.device))
             pixels = dist.Bernoulli(logits=self.decoder(latent)).to_event(1)
             pyro.sample("pixels", pixels, obs=images)
 
@@ -43,7 +43,7 @@ class VAE(nn.Module):
         pyro.module("encoder", self.encoder)
         encoded = self.encoder(images)
         direction, spread = encoded[:, :3], softplus(encoded[:, 3].float())
-        with pyro.plate("images", len(images)):
+        with pyro.plate("images", len(images), device=images.device):
             pyro.sample("latent", tvp.VonMisesFisher.from_direction(direction, spread**-2))
 
 
@@ -65,22 +65,24 @@ def save_atlas(decoder: nn.Module, path: Path, rows: int = 12) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=40)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    parser.add_argument("--device", type=torch.device, default=accelerator or "cpu")
     parser.add_argument("--output", type=Path, default="digit_atlas.png")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error("--epochs must be at least 1")
 
     pyro.set_rng_seed(0)
-    intensities = torch.from_numpy(mnist_data()[0]).float() / 255
+    intensities = torch.from_numpy(mnist_data()[0]).float().to(args.device) / 255
     held_out, training = intensities[torch.randperm(len(intensities))].tensor_split([1000])
-    vae = VAE()
+    vae = VAE().to(args.device)
     # The mean-field ELBO takes the divergence from the uniform prior in closed form.
     svi = SVI(vae.model, vae.guide, pyro.optim.Adam({"lr": 1e-3}), TraceMeanField_ELBO())
     for _ in trange(args.epochs, unit="epoch"):
         for batch in training[torch.randperm(len(training))].split(100):
             svi.step(batch.bernoulli())
     print(f"Held-out ELBO: {mean_elbo(vae, held_out.bernoulli()):.1f} nats per image")
-    save_atlas(vae.decoder, args.output)
+    save_atlas(vae.decoder.cpu(), args.output)
     print(f"Saved the decoded sphere to {args.output}")
 
 

@@ -87,7 +87,7 @@ def train(model: VAE, intensities: Tensor, epochs: int) -> None:
     for _ in (progress := trange(epochs, desc=type(model).__name__, unit="epoch")):
         # Fresh binary pixels in each epoch hold off overfitting.
         images = (torch.rand_like(intensities) < intensities).float()
-        for batch in images[torch.randperm(len(images))].split(100):
+        for batch in images[torch.randperm(len(images), device=images.device)].split(100):
             elbo = model.elbo(batch).mean()
             optimizer.zero_grad()
             (-elbo).backward()
@@ -115,7 +115,8 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=3, help="coordinates of the sphere, 3 or more")
     parser.add_argument("--epochs", type=int, default=100)
     parser.add_argument("--samples", type=int, default=500, help="importance samples per image")
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    parser.add_argument("--device", type=torch.device, default=accelerator or "cpu")
     parser.add_argument("--output", type=Path, default="latent_sphere.png")
     args = parser.parse_args()
     if args.dim < 3 or args.epochs < 1 or args.samples < 1:

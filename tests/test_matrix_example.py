@@ -13,7 +13,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "pose_uncertainty.py"
 
 
 def test_pose_uncertainty(tmp_path):
-    command = [sys.executable, EXAMPLE, "--steps", "200", "--clouds", "300"]
+    command = [sys.executable, EXAMPLE, "--steps", "200", "--clouds", "300", "--device", "cpu"]
     output = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout

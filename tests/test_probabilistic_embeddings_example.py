@@ -12,7 +12,8 @@ pytestmark = pytest.mark.slow
 
 def test_concentration_falls_with_corruption_and_ranks_queries(tmp_path, monkeypatch, capsys):
     picture = tmp_path / "plot.png"
-    monkeypatch.setattr(sys, "argv", ["example", "--epochs", "8", "--output", str(picture)])
+    options = "--epochs", "8", "--device", "cpu", "--output", str(picture)
+    monkeypatch.setattr(sys, "argv", ["example", *options])
     probabilistic_embeddings.main()
     output = capsys.readouterr().out
     concentrations = list(map(float, re.findall(r"concentration ([\d.]+)", output)))

@@ -115,7 +115,7 @@ def test_vae(run, tmp_path, monkeypatch):
     scored, mean_elbo = [], pyro_vae.mean_elbo
     spy = lambda *args: scored.extend(args) or mean_elbo(*args)
     monkeypatch.setattr(pyro_vae, "mean_elbo", spy)
-    ((elbo,),) = run(pyro_vae, "--epochs 6")
+    ((elbo,),) = run(pyro_vae, "--epochs 6 --device cpu")
     vae, images = scored
     assert elbo == pytest.approx(elbo_by_quadrature(vae, images), abs=0.3)
     independent_pixels = -stats.bernoulli(images.mean(0).double().numpy()).entropy().sum()
