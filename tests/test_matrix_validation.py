@@ -34,7 +34,7 @@ THREE = EYE.expand(3, 3, 3)
         (lambda: Rotations.fit(Rotations(EYE).sample((3,))), "too little spread"),
         (lambda: Frames.fit(THREE, -EYE[0]), "weights must not be negative"),
         (lambda: Frames.fit(THREE, 0 * EYE[0]), "weights are all zero"),
-        (lambda: Frames.fit(THREE, EYE), "weights must have an entry for each"),
+        (lambda: Frames.fit(THREE.expand(3, 3, 3, 3), EYE[:, :2]), "x and weights do not match"),
         (lambda: transform_to(Rotations.support)(torch.eye(4)), "cannot hold rotations"),
         (lambda: transform_to(Frames.support)(EYE[:2]), "cannot hold frames"),
         (lambda: transform_to(Frames.support)(EYE.long()), "cannot hold frames"),
