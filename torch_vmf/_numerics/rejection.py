@@ -1,5 +1,6 @@
 """The rejection loop of the samplers that have no kernel."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from .float64 import room
 
 Proposal = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+_MOST_PROPOSALS = 2**13  # Where 1% pass, as for Bingham at d = 7,000, all fail once in 2^118.
 
 
 def parameter_index(batch: torch.Size, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -25,15 +28,17 @@ def first_accepted(propose: Proposal, index: Tensor, out: Tensor, entries: int =
 
     `propose(index)` makes a proposal for each entry, and returns the accepted points and their
     ascending positions. One proposal takes `entries` of scratch, by default as many as a sample.
-    Rows that keep failing get more proposals in a round, so there are few rounds.
+    Rows that keep failing get more proposals in a round, so there are few rounds. Those
+    that never pass are NaN.
     """
     entries = entries or out.shape[1:].numel()
     for pending in chunks(index, entries):
-        tries = 1
-        while len(pending):
+        tries, made = 1, 0
+        while len(pending) and made < _MOST_PROPOSALS:
             points, accepted = propose(index[pending].repeat_interleave(tries))
             served, counts = (accepted // tries).unique_consecutive(return_counts=True)
             out[pending[served]] = points[counts.cumsum(0) - counts]
             pending = pending[torch.ones_like(pending, dtype=torch.bool).index_fill_(0, served, 0)]
-            tries = min(2 * tries, room(entries) // max(1, len(pending)))
+            tries, made = min(2 * tries, room(entries) // max(1, len(pending))), made + tries
+        out.index_fill_(0, pending, math.nan)
     return out

@@ -29,6 +29,10 @@ def clamp(x: Real, low: Real, high: Real) -> Real:
     return where(x < low, low, where(x > high, high, x))
 
 
+def divide(x: Real, y: Real) -> Real:
+    return x / y
+
+
 def rsqrt(x: Real) -> Real:
     return 1 / sqrt(x)
 
@@ -80,6 +84,10 @@ def _reduced_exp(x: Real) -> tuple[Real, Real]:
 
 
 def exp(x: Real) -> Real:
+    return unbiased_exp(x)
+
+
+def unbiased_exp(x: Real) -> Real:
     power, excess = _reduced_exp(x)
     return power * (1 + excess)
 

@@ -27,6 +27,16 @@ log, log1p, exp, expm1 = torch.log, torch.log1p, torch.exp, torch.expm1
 tan, atan, atanh, sigmoid = torch.tan, torch.atan, torch.atanh, torch.sigmoid
 
 
+# In Triton, float32's `/`, `sqrt` and `exp` may be off by two ulps, always the same way. These two
+# serve where that would be magnified, as it is in t near 1.
+def divide(x: Real, y: Real) -> Real:
+    return x / y
+
+
+def unbiased_exp(x: Real) -> Real:
+    return torch.exp(x)
+
+
 def log1pmx(x: Real) -> Real:
     """log(1 + x) - x. Kernels keep its relative accuracy near 0, which float32 needs."""
     return torch.log1p(x) - x

@@ -14,6 +14,7 @@ from ..._runtime.cpu.scalars import describe, read_block
 from ..._runtime.operands import Form, cached_plan, form
 from ..._runtime.primitives import by_precision, like, narrow, where
 from ..families import specialize
+from ..families.common import MOST_PROPOSALS
 
 family: Any = None  # Binding replaces this.
 
@@ -55,7 +56,7 @@ def fill_half_tangents(
     for i in range(0, count, LANES):
         store(pending, i, lane_numbers() + i, LANES)
     attempt = 0
-    while count:
+    while count and attempt < MOST_PROPOSALS:
         for i in range(0, count, LANES):  # Two short loops overlap better than one long chain.
             one, two = philox(seed, load(pending, i, LANES) + first, attempt)
             store(bits, i, one, LANES)
@@ -74,3 +75,5 @@ def fill_half_tangents(
             pending[left], k[left] = pending[i], k[i]
             left += rejected[i] != 0
         count, attempt = left, attempt + 1
+    for i in range(count):
+        out[pending[i]] = np.nan

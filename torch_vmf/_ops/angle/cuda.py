@@ -1,5 +1,6 @@
 """Drawing angles in Triton."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..._runtime.cuda.tiles import own_rows, scalar_tile
 from ..._runtime.operands import Form, cached_plan, form
 from ..._runtime.primitives import Real, any_true, by_precision, like
 from ..families import specialize
+from ..families.common import MOST_PROPOSALS
 
 family: Any = None  # Binding replaces this.
 
@@ -53,10 +55,11 @@ def half_tangents(
 ) -> Real:
     """t from each row's first proposal that is accepted, `TRIES` at a time."""
     own = like(model, family.nan_if_invalid(k))
-    own = tl.where(own > by_precision(own, 1e38, 1e308), by_precision(own, 1e38, 1e308), own)
+    largest = by_precision(own, 1e37, 1e308)  # Float32's root takes a subnormal 1 / k for zero.
+    own = tl.where(own > largest, largest, own)
     lane, made, dim = tl.arange(0, TRIES), 0, tl.full((), DIM, own.dtype)
     t = tl.full(own.shape, -1, own.dtype)  # negative while the row has none
-    while any_true(t < 0):
+    while (made < MOST_PROPOSALS) & any_true(t < 0):
         u, v, w, _ = uniforms(seed, row, made + lane, ANGLE_STREAM, own.dtype)
         u = tl.minimum(u, by_precision(u, 1 - 2.0**-24, 1.0))
         proposal, rejected = family.propose(own[:, None] + tl.zeros_like(u), dim, u, v, w)
@@ -64,4 +67,4 @@ def half_tangents(
         chosen = tl.sum(tl.where(lane[None, :] == first[:, None], proposal, 0.0), 1)
         t = tl.where((t < 0) & (first < TRIES), chosen, t)
         made += TRIES
-    return t
+    return tl.where(t < 0, math.nan, t)

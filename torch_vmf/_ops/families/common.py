@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from ..._geometry import log_area
-from ..._runtime.primitives import Real, absolute, clamp, entry, exp, expm1, log1p, where
+from ..._runtime.primitives import Real, absolute, clamp, divide, entry, exp, expm1, log1p, where
 from ..._runtime.tables import Series, Table
 
 family: Any = None  # Binding replaces this.
@@ -27,7 +27,10 @@ class Terms(NamedTuple):
 
 DERIVATIVES = {"log_peak": "mean", "kl": "dkl", "mean": "dmean", "variance": "dvariance"}
 
-_exp_remainder = Series([1 / math.factorial(n + 2) for n in range(11)], 6)
+# A row whose proposals all fail is NaN. By chance, that happens less than once in 2^170.
+MOST_PROPOSALS = 256
+
+remainder_series = Series([1 / math.factorial(n + 2) for n in range(11)], 6)  # for |x| <= 1/4
 
 
 def header(dim: float, is_axial: bool) -> tuple[float, float, float]:
@@ -53,8 +56,8 @@ def kl_slope(k: Real, mean: Real, variance: Real) -> Real:
 
 
 def sine_and_versine(t: Real) -> tuple[Real, Real]:
-    """sin(theta) and 1 - cos(theta), accurate at both poles."""
-    sine = 2 * t / (1 + t * t)
+    """sin(theta) and 1 - cos(theta), accurate at both poles, and unbiased at the equator."""
+    sine = divide(2 * t, 1 + t * t)
     return sine, sine * t
 
 
@@ -62,7 +65,7 @@ def exp_remainder(x: Real) -> Real:
     """(exp(x) - 1 - x) / x^2."""
     near = absolute(x) < 0.25
     far = where(near, 1.0, x)
-    return where(near, _exp_remainder(clamp(x, -0.25, 0.25)), (expm1(far) - far) / far / far)
+    return where(near, remainder_series(clamp(x, -0.25, 0.25)), (expm1(far) - far) / far / far)
 
 
 def exp_quotient(x: Real) -> Real:

@@ -10,6 +10,7 @@ import torch
 
 from ..._runtime.primitives import (
     Real,
+    absolute,
     by_precision,
     clamp,
     entry,
@@ -28,7 +29,7 @@ from ..._runtime.primitives import (
 )
 from ..._runtime.tables import Series, Table
 from .common import DERIVATIVES as DERIVATIVES
-from .common import DIM, OWN_CONSTANTS, exp_remainder, kl_slope
+from .common import DIM, OWN_CONSTANTS, exp_remainder, kl_slope, remainder_series
 from .common import Terms as Terms
 from .common import nan_if_invalid as nan_if_invalid
 from .quadrature import Window, reach
@@ -133,9 +134,11 @@ def propose(k: Real, dim: Real, u: Real, v: Real, w: Real) -> tuple[Real, Real]:
     scale = where(dim + 0 * k > 3, sqrt((1 + odds * (1 - 2 / a)) / (2 * a - 1 - odds)), 1 / a)
     x = log((1 - u) / u) * scale
     share, excess = odds / (1 + odds), expm1(x)
-    moved = share * excess
-    second_order = where(moved * moved < 1e-30, -0.5 * moved, log1pmx(moved) / moved)
-    log_ratio = -a * (x * x * exp_remainder(x) + second_order * excess)
+    # The log-ratio is -a (log1p(moved) / share - x). Near 0 its linear terms are cancelled by hand.
+    moved, near = share * excess, absolute(x) < 0.25
+    quotient = where(near, log1pmx(moved), log1p(moved)) / moved
+    quotient = where(absolute(moved) < 1e-15, where(near, -0.5 * moved, 1.0), quotient)
+    log_ratio = -a * (where(near, x * x * remainder_series(x), -x) + quotient * excess)
     return sqrt(odds) * exp(x * 0.5), log(4 * u * (1 - u) * w) > log_ratio  # NaN passes.
 
 

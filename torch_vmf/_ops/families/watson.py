@@ -17,6 +17,7 @@ from ..._runtime.primitives import (
     add_nodes,
     by_precision,
     clamp,
+    divide,
     entries_from,
     entry,
     exp,
@@ -33,6 +34,7 @@ from ..._runtime.primitives import (
     rsqrt,
     sigmoid,
     sqrt,
+    unbiased_exp,
     where,
 )
 from ..._runtime.tables import Table
@@ -265,17 +267,20 @@ def propose(k: Real, dim: Real, u: Real, v: Real, w: Real) -> tuple[Real, Real]:
     curvature = 0.7 * slope + 1.1 * a * square * parting / (parting + 4.3) + 0.24 * sqrt(a + 0 * k)
     scale = rsqrt(curvature * (a / (a + 0.22)))
 
-    peak = sqrt(a / larger) / (1 + cosine)
+    # A girdle's scale may be far below rounding, so its peak must be at exactly t = 1.
+    peak = where(k < a, 1.0, sqrt(a / larger) / (1 + cosine))
     edge = -log(peak) / scale
     mass = u * (1 + edge * rsqrt(1 + edge * edge))  # twice the envelope's, from the pole
     root = sqrt(mass * (2 - mass))  # The envelope's density is its cube.
     step = clamp(scale * (1 - mass) / root, -8.0, 60.0)  # towards the pole; none pass beyond these
 
-    excess, shrink = expm1(step), exp(-step)
+    excess, shrink = expm1(step), unbiased_exp(-step)
     growth = excess * shrink * (excess + cosine * (excess + 2)) * 0.5  # relative, in cosh(y)
     over = 1 / (1 + growth)
     rise = -growth * over * (1 + over)  # and in z
     change = where(rise > -0.5, log1pmx(rise), -2 * log1p(growth) - rise)
     t = peak * shrink
     rejected = log(w * root * root * root) > a * change + slope * rise - 0.08  # NaN passes.
-    return where(v < 0.5, t, 1 / t), rejected
+    # Just below 1, half of all t have a reciprocal that rounds up. That would widen a tight girdle.
+    mirrored = where(k < by_precision(k, -1e9, -1e26), 1 + excess, divide(1.0, t))
+    return where(v < 0.5, t, mirrored), rejected

@@ -19,6 +19,10 @@ def absolute(x: Real) -> Real:
     return tl.abs(x)
 
 
+def divide(x: Real, y: Real) -> Real:
+    return x / y if y.dtype == tl.float64 else tl.div_rn(like(y, x), y)
+
+
 def sqrt(x: Real) -> Real:
     return tl.sqrt(x)
 
