@@ -25,7 +25,7 @@ FOUR = EYE.expand(4, 3, 3)
         (lambda: tv.Bingham(EYE[0, 0].expand(4097, 4097)), "limit of 4096"),
         (lambda: tv.Bingham.fit(torch.eye(2, 4097)), "limit of 4096"),
         (lambda: tv.Bingham.fit(2 * EYE), "x must hold unit vectors"),
-        (lambda: tv.Bingham.fit(EYE, EYE), "weights must have an entry for each"),
+        (lambda: tv.Bingham.fit(EYE.expand(3, 3, 3), EYE[:, :2]), "x and weights do not match"),
         (lambda: tv.Bingham(EYE).log_prob(2 * EYE), "value must hold unit vectors"),
         (lambda: tv.Bingham(EYE).log_prob(EYE.to("meta")), "value is on device meta"),
         (lambda: kl_divergence(tv.Bingham(EYE), tv.Bingham(EYE[:2, :2])), "p has dimension 3"),
