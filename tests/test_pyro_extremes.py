@@ -69,6 +69,22 @@ def test_a_start_out_of_range_is_drawn_again():
     assert found == {"k": 0}
 
 
+def test_a_chain_runs_after_a_start_out_of_range():
+    starts = iter([1e20, 1e10, 1.0])
+    initialiser = lambda site: torch.tensor(next(starts))
+    mcmc = MCMC(NUTS(scaled_rotation, init_strategy=initialiser), 2, 0, disable_progbar=True)
+    mcmc.run(1.0)
+    assert (mcmc.get_samples()["k"] < 100).all()
+
+
+def test_a_chain_that_cannot_start_for_another_cause_keeps_pyros_error():
+    def model():
+        pyro.factor("never", pyro.sample("k", dist.Normal(0.0, 1.0)) - math.inf)
+
+    with pytest.raises(ValueError, match=r"cannot find valid initial params\.$"):
+        MCMC(NUTS(model), 1, 1, disable_progbar=True).run()
+
+
 def test_another_error_in_the_same_words_is_no_divergence():
     def potential(params):
         raise ValueError("natural has a singular value of 1e+09, above the limit of 1e+08")

@@ -113,6 +113,8 @@ def test_pickling(name):
     loaded, x = pickle.loads(pickle.dumps(law)), plain.sample()
     assert type(loaded) is type(law)
     assert_close(loaded.log_prob(x), plain.log_prob(x))
+    wrapped = pickle.loads(pickle.dumps(law.mask(True).to_event(1)))
+    assert_close(wrapped.log_prob(x), plain.log_prob(x).sum())
 
 
 @each_class
@@ -203,12 +205,21 @@ def test_divergences_pass_through_events_and_masks():
 
 
 @pytest.mark.parametrize("name", [*NAMES, *DERIVED, "Normal"])
+@pytest.mark.filterwarnings("error:Ambiguous")
 def test_a_delta_keeps_its_jacobian_against_our_laws_alone(name):
     law, kept = (dist.Normal(torch.zeros(4), 1.0), 0) if name == "Normal" else (twins(name)[0], 0.5)
     x = law.sample()
-    for q in (law, law.to_event(1), law.mask(torch.ones(4, dtype=torch.bool)).to_event(1)):
+    masked, joint = law.mask(torch.ones(4, dtype=torch.bool)), law.to_event(1)
+    wrapped = [masked, joint, masked.to_event(1), joint.mask(True), joint.to_event(-1)]
+    for q in (law, *wrapped, *(q.expand_by([1]) for q in wrapped)):
         delta = dist.Delta(x, log_density=0.5, event_dim=q.event_dim)
         assert_close(kl_divergence(delta, q), kept - q.log_prob(x))
+
+
+def test_every_divergence_that_we_register_is_of_a_law_of_ours():
+    is_ours = lambda thing: thing.__module__.startswith("torch_vmf")
+    for types, rule in torch.distributions.kl._KL_REGISTRY.items():
+        assert not is_ours(rule) or any(map(is_ours, types)), types
 
 
 @pytest.mark.parametrize("dim", [2, 3, 32])

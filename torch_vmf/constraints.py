@@ -19,7 +19,14 @@ from torch.distributions.constraints import Constraint, real_vector
 from torch.linalg import vector_norm
 
 from ._ops.limits import can_sync
-from ._precision import UNIT_LENGTH_TOLERANCE, cast, precise_dtype, result_dtype, upcast
+from ._precision import (
+    UNIT_LENGTH_TOLERANCE,
+    cast,
+    is_capturing,
+    precise_dtype,
+    result_dtype,
+    upcast,
+)
 from ._torch_internals import is_plain
 
 __all__ = ["sphere"]
@@ -145,10 +152,9 @@ def _random_if_zero(x: Tensor) -> Tensor:
 
     Only a draw can start two sites apart, as the components of a mixture need.
     """
-    if x.requires_grad or not x.is_floating_point() or not is_plain(x):
+    if x.requires_grad or not x.is_floating_point() or not is_plain(x) or is_capturing(x.device):
         return x
-    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return x if is_captured or x.any() else torch.randn_like(x)
+    return x if x.any() else torch.randn_like(x)
 
 
 def _apply_to_any(function: Callable[[Tensor], Tensor], x: Tensor, dims: tuple[int, ...]) -> Tensor:

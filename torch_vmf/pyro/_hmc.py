@@ -2,16 +2,20 @@
 
 During warm-up a step can land far from the posterior, past the range that a distribution computes.
 The sampler should reject that step. A chain that cannot even start should report the error instead.
+Pyro's handlers cannot tell a start from a step, so `HMC.setup` is wrapped to check the start.
 """
 
-import inspect
-import itertools
-import traceback
+import functools
+from contextvars import ContextVar
+from typing import Any
 
 from pyro.infer import HMC
-from pyro.ops.integrator import potential_grad, register_exception_handler
+from pyro.ops.integrator import register_exception_handler
 
 from .._errors import OutOfRangeError
+
+_setup = HMC.setup
+_errors_in_setup: ContextVar[list[Exception]] = ContextVar("errors_in_setup")
 
 
 def _is_out_of_range(error: BaseException | None) -> bool:
@@ -23,24 +27,27 @@ def _is_out_of_range(error: BaseException | None) -> bool:
     return isinstance(error, OutOfRangeError) or _is_out_of_range(error.__cause__)
 
 
-def _is_last_chance_to_start() -> bool:
-    """Whether Pyro is evaluating a chain's first point, and has no other to try.
-
-    Pyro passes a handler nothing but the error, so this reads the call stack.
-    """
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    for callee, caller in itertools.pairwise(frames):
-        if callee.f_code is potential_grad.__code__:
-            if caller.f_code.co_name == "_find_valid_initial_params":
-                search = caller.f_locals
-                tries = search["num_chains"] * search["max_tries_initial_params"]
-                return search["attempt"] == tries - 1
-            return caller.f_code is HMC.setup.__code__
-    return False
-
-
 def _is_divergence(error: Exception) -> bool:
-    return _is_out_of_range(error) and not _is_last_chance_to_start()
+    if is_ours := _is_out_of_range(error):
+        _errors_in_setup.get([]).append(error)
+    return is_ours
+
+
+@functools.wraps(_setup)
+def _checked_setup(kernel: HMC, /, *args: Any, **kwargs: Any) -> None:
+    errors: list[Exception] = []
+    token = _errors_in_setup.set(errors)
+    try:
+        _setup(kernel, *args, **kwargs)
+    except ValueError as error:
+        if errors and kernel.initial_params is None:  # Pyro's search for a start failed.
+            raise ValueError(f"{error}\nA start was out of range: {errors[-1]}") from errors[-1]
+        raise
+    finally:
+        _errors_in_setup.reset(token)
+    if errors:
+        kernel.potential_fn(kernel.initial_params)  # Raises if the start itself is out of range.
 
 
 register_exception_handler("torch_vmf", _is_divergence, warn_on_overwrite=False)
+HMC.setup = _checked_setup

@@ -17,7 +17,31 @@ from ..matrix.constraints import frames
 from ._square_frames import FrameSupport
 
 
-class PyroLaw(Distribution, TorchDistributionMixin):
+class _Ours(Distribution, TorchDistributionMixin):
+    """One of our distributions, bare or wrapped. `kl_divergence` sees only the outermost type."""
+
+    def to_event(self, reinterpreted_batch_ndims: int | None = None) -> Distribution:
+        """The same distribution with this many batch axes, by default all, moved to the event."""
+        law = super().to_event(reinterpreted_batch_ndims)
+        if isinstance(law, dist.Independent):
+            return Independent(law.base_dist, law.reinterpreted_batch_ndims)
+        return law
+
+    def mask(self, mask: bool | Tensor) -> "MaskedDistribution":
+        """The same distribution with a log-density of zero where `mask` is false."""
+        return MaskedDistribution(self, mask)  # type: ignore[arg-type]  # Pyro has no types.
+
+
+class Independent(dist.Independent, _Ours): ...
+
+
+class MaskedDistribution(dist.MaskedDistribution, _Ours): ...
+
+
+torch.serialization.add_safe_globals([Independent, MaskedDistribution])
+
+
+class PyroLaw(_Ours):
     """The second base of each Pyro class, after the plain distribution."""
 
     def __init_subclass__(cls) -> None:
@@ -62,16 +86,11 @@ class PyroLaw(Distribution, TorchDistributionMixin):
         return batch_shape, torch.Size(given[widest][-cls.support.event_dim :])
 
 
-@register_kl(dist.Delta, PyroLaw)
-@register_kl(dist.Delta, dist.Independent)
-@register_kl(dist.Delta, dist.MaskedDistribution)
-def _kl_delta(p: dist.Delta, q: Distribution) -> Tensor:
-    """Pyro's rule, plus `log_density` where `q` is one of our distributions.
+@register_kl(dist.Delta, _Ours)
+def _kl_delta(p: dist.Delta, q: _Ours) -> Tensor:
+    """Pyro's rule, plus `log_density`.
 
     Gaussian guides put the Jacobian there, and Pyro drops it. Without it, nothing would bound the
     auxiliary length under `TraceMeanField_ELBO`.
     """
-    law, cross_entropy = q, -q.log_prob(p.v)
-    while isinstance(law, (dist.Independent, dist.MaskedDistribution)):
-        law = law.base_dist
-    return cross_entropy + p.log_density if isinstance(law, PyroLaw) else cross_entropy
+    return p.log_density - q.log_prob(p.v)
