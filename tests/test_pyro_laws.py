@@ -117,6 +117,24 @@ def test_pickling(name):
     assert_close(wrapped.log_prob(x), plain.log_prob(x).sum())
 
 
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("", "PowerSpherical Saw VonMisesFisherMixture Watson Bingham Kent StiefelUniform"),
+        ("", "MatrixVonMisesFisher MatrixFisherSO3"),
+        ("._angular", "Angle Radial UnitRadial LogitRadial dot_product_laws"),
+        ("._conjugate", "VonMisesFisher SphericalUniform"),
+        ("._guide", "AutoVonMisesFisher"),
+        ("._rotations", "MatrixFisherSO3 AutoMatrixFisher"),
+        ("._square_frames", "square_frames"),
+    ],
+)
+def test_what_a_released_pickle_can_name_is_found(module, names):
+    for name in names.split():
+        found = pickle.loads(f"ctorch_vmf.pyro{module}\n{name}\n.".encode())
+        assert (getattr(found, "__name__", None) or found.__reduce__()) == name
+
+
 @each_class
 def test_inferred_shapes_are_the_real_ones(name):
     twin, given = getattr(tvp, name), arguments(name)

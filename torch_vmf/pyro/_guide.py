@@ -1,17 +1,122 @@
-"""An automatic guide for spherical sites."""
+"""Automatic guides with one distribution for each latent site of a manifold, such as the sphere."""
 
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
 
+import pyro
 import pyro.distributions as dist
+import torch
+from pyro.infer.autoguide import AutoGuide, init_to_sample
+from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.autoguide.utils import deep_setattr
-from pyro.nn import PyroModule, PyroParam
-from torch.distributions.constraints import Constraint, positive
+from pyro.nn import PyroModule, PyroParam, pyro_method
+from pyro.ops.tensor_utils import periodic_repeat
+from torch import Tensor
+from torch.distributions.constraints import (
+    Constraint,
+    MixtureSameFamilyConstraint,
+    independent,
+    positive,
+)
 
 from .._precision import result_dtype
 from ..constraints import sphere
 from ._conjugate import VonMisesFisher
-from ._manifold_guide import ManifoldGuide
+
+Site = dict[str, Any]
+
+
+class ManifoldGuide(AutoGuide):
+    """It leaves enumerated sites alone and, in an `AutoGuideList`, those of other supports."""
+
+    _where: ClassVar[str]  # completes "site z is not ..."
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        init_loc_fn: Callable[[Site], Tensor] = init_to_sample,
+        init_concentration: float | None = None,
+        create_plates: Callable[..., Any] | None = None,
+    ) -> None:
+        k = init_concentration
+        if k is not None and not (isinstance(k, numbers.Real) and 0 < k < math.inf):
+            raise ValueError(f"init_concentration must be a positive, finite number, but is {k!r}")
+        initialized = InitMessenger(functools.partial(self._init_if_own, init_loc_fn))(model)
+        super().__init__(initialized, create_plates=create_plates)
+        self._init_concentration = k
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Sample each of this guide's sites, given the model's arguments."""
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        plates, values = self._create_plates(*args, **kwargs), {}
+        for name, site in self._sites().items():
+            with contextlib.ExitStack() as stack:
+                for frame in site["cond_indep_stack"]:
+                    stack.enter_context(plates[frame.name])
+                # Read inside the plates, the parameters are subsampled with them.
+                law = self._law(name)
+                values[name] = pyro.sample(name, law.to_event(site["fn"].event_dim - law.event_dim))
+        return values
+
+    @pyro_method  # So that it reads a loaded parameter store, as a call does.
+    @torch.no_grad()
+    def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Each site's mode, about which its distribution is symmetric."""
+        if self.prototype_trace is None:
+            self._setup_prototype(*args, **kwargs)
+        return {name: self._law(name).mode for name in self._sites()}
+
+    @staticmethod
+    def _serves(support: Constraint) -> bool:
+        raise NotImplementedError
+
+    def _law(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def _sites(self) -> dict[str, Site]:
+        return dict(self.prototype_trace.iter_stochastic_nodes())
+
+    def _start(self, site: Site) -> Tensor:
+        """The site's initial value, at the full size of its plates."""
+        loc, event_dim = site["value"].detach().expand(site["fn"].shape()), site["fn"].event_dim
+        for frame in site["cond_indep_stack"]:
+            loc = periodic_repeat(loc, frame.full_size or frame.size, frame.dim - event_dim)
+        return loc
+
+    def _prototype_hide_fn(self, site: Site) -> bool:
+        if AutoGuide._prototype_hide_fn(site) or site["infer"].get("enumerate"):
+            return True
+        if self.master is None and not self._is_own(site):
+            raise ValueError(
+                f"site {site['name']!r} is not {self._where}. Put {type(self).__name__} in an "
+                "AutoGuideList, beside a guide for the other sites."
+            )
+        return not self._is_own(site)
+
+    @classmethod
+    def _is_own(cls, site: Site) -> bool:
+        """Whether the site's values are points of the manifold, or arrays of them."""
+        support = site["fn"].support
+        while isinstance(support, (independent, MixtureSameFamilyConstraint)):
+            support = support.base_constraint
+        return cls._serves(support)
+
+    @classmethod
+    def _init_if_own(cls, init_loc_fn: Callable[[Site], Tensor], site: Site) -> Tensor | None:
+        """None lets other sites, which an initialiser may refuse, draw from their priors."""
+        if not callable(law := site["fn"]):
+            raise ValueError(
+                f"site {site['name']!r} has a plain {type(law).__name__}, which Pyro cannot "
+                "sample. Take the class from torch_vmf.pyro, or from pyro.distributions."
+            )
+        return init_loc_fn(site) if cls._is_own(site) else None
 
 
 class AutoVonMisesFisher(ManifoldGuide):

@@ -12,8 +12,8 @@ import torch_vmf as tv
 
 from .._precision import cast, result_dtype, upcast
 from ..matrix.constraints import rotations
+from ._guide import ManifoldGuide
 from ._law import PyroLaw
-from ._manifold_guide import ManifoldGuide
 
 _CONCENTRATION = 30.0  # a spread of 0.13 radians about each axis
 
