@@ -7,6 +7,7 @@ import pytest
 import torch
 import truth
 from laws import LAWS, PARTS, VARIANCES
+from torch._functorch import config as compiler_config
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.distributions import Categorical, Independent, MixtureSameFamily, kl_divergence
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
@@ -385,6 +386,37 @@ def assert_compiled_step_equals_eager(entry, sizes, dynamic):
 @pytest.mark.slow
 def test_compiled_step(learnable):
     assert_compiled_step_equals_eager(learnable, [(3, DIM)], dynamic=False)
+
+
+@pytest.mark.parametrize(("name", "budget"), [("vmf", 0.3), ("kent", 0.0)])
+@pytest.mark.slow
+def test_a_memory_budget_does_not_draw_anew_in_the_backward_pass(name, budget):
+    def function(*args):
+        law = LAWS[name].build(*args)
+        loss = law.rsample((4,))[..., 0] ** 2 + law.log_prob(law.sample((4,)))
+        if hasattr(law, "angle"):
+            loss = loss + law.angle.rsample((4,)) * law.radial.sample((4,))
+        return loss
+
+    torch.compiler.reset()
+    args = inputs(LAWS[name], 30, requires_grad=True)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with tv.use_backend("portable"), compiler_config.patch(activation_memory_budget=budget):
+        assert_close(value_and_gradients(compiled, *args), value_and_gradients(function, *args))
+
+
+@pytest.mark.slow
+def test_a_compiled_function_draws_from_a_generator(device):
+    def function(vector, scalar, generator):
+        law = LAWS["vmf"].build(vector, scalar)
+        x = law.rsample((4,), generator) * tv.SphericalUniform(DIM).sample((3,), generator)
+        return x.sum(-1) * law.angle.rsample((), generator)
+
+    torch.compiler.reset()
+    args = inputs(LAWS["vmf"], 3, requires_grad=True)
+    run = lambda f: value_and_gradients(lambda *a: f(*a, torch.Generator(device)), *args)
+    with tv.use_backend("portable"):
+        assert_close(run(torch.compile(function, backend="aot_eager")), run(function))
 
 
 @pytest.mark.slow

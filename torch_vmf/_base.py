@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Generator, Tensor
 from torch.distributions import Distribution
+from torch.utils.checkpoint import checkpoint
 
 from . import _validation, constraints
 from ._angle import Marginal, Moments
 from ._geometry import broadcast_shape, expanded, log_area
 from ._precision import result_dtype, widened
 from ._stop_gradient import stop_gradient
+from ._torch_internals import compiler_saves_memory
 
 
 class BaseDistribution(Distribution):
@@ -127,15 +129,16 @@ class ManifoldDistribution(BaseDistribution):
                 f"{type(self).__name__} has no pathwise gradient: use sample, and take "
                 "score-function gradients through log_prob"
             )
-        return self._for_drawing()._draw(self._draw_shape(sample_shape, generator), generator)
+        shape = self._draw_shape(sample_shape, generator)
+        return self._repeatably(self._for_drawing()._draw, shape, generator=generator)
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
         """Draw points without gradients."""
         shape = self._draw_shape(sample_shape, generator)
-        with torch.no_grad():
-            return stop_gradient(self._for_drawing()._draw(shape, generator))
+        draw = self._for_drawing()._draw
+        return self._repeatably(without_gradients, draw, shape, generator=generator)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-density with respect to volume, which on a sphere is surface area."""
@@ -177,6 +180,24 @@ class ManifoldDistribution(BaseDistribution):
         kind = self._device.type
         return self._widened() if kind != "meta" and torch.is_autocast_enabled(kind) else self
 
+    def _repeatably(
+        self, draw: Callable[..., Tensor], *args: Any, generator: Generator | None
+    ) -> Tensor:
+        """`draw(*args, generator)`, with the same numbers if a compiled backward pass repeats it.
+
+        The compiler restores the random state only in a checkpoint, and not in one that is entered
+        under `no_grad`.
+        """
+        if not torch.compiler.is_dynamo_compiling():
+            return draw(*args, generator)
+        if generator is not None:  # No graph can hold one, so the whole draw stays outside.
+            return torch.compiler.disable(draw)(*args, generator)
+        if not compiler_saves_memory():
+            return draw(*args, None)
+        # A checkpoint finds the devices whose state it must keep among its arguments.
+        on_device = torch.empty(0, device=self._device)
+        return checkpoint(lambda _: draw(*args, None), on_device, use_reentrant=False)
+
     def _draw_shape(self, sample_shape: Sequence[int], generator: Generator | None) -> torch.Size:
         if generator is not None:
             _validation.check_generator(generator)
@@ -214,6 +235,11 @@ class ManifoldDistribution(BaseDistribution):
     def _kl_to_uniform(self) -> Tensor:
         """The KL divergence to the uniform law; it need only broadcast."""
         raise NotImplementedError
+
+
+def without_gradients(draw: Callable[..., Tensor], *args: Any) -> Tensor:
+    with torch.no_grad():
+        return stop_gradient(draw(*args))
 
 
 def _describe(law: Distribution) -> str:

@@ -54,6 +54,8 @@ empty_on_cpu: Callable[..., Tensor] = _find(
     "_C._dynamo.guards._empty_strided_cpu",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
+# Once the compiler is imported, this has a `config` with its `activation_memory_budget`.
+_functorch = _find("_functorch", None)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -94,6 +96,13 @@ def is_under_transform(gradient: Tensor) -> bool:
     if _is_transformed() or _forward_mode._current_level >= 0:
         return True
     return type(gradient) is Tensor and not _has_storage(gradient)
+
+
+def compiler_saves_memory() -> bool:
+    """Whether the graph being compiled may repeat any op in its backward pass, random or not."""
+    if _is_transformed():  # `torch.func` refuses checkpoints.
+        return False
+    return getattr(getattr(_functorch, "config", None), "activation_memory_budget", 1) < 1
 
 
 def forward_mode_enabled() -> Any:

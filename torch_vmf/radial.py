@@ -10,13 +10,12 @@ from torch.distributions import constraints
 
 from . import _validation
 from ._angle.density import log_constant
-from ._base import BaseDistribution, SymmetricBase
+from ._base import BaseDistribution, SymmetricBase, without_gradients
 from ._geometry import expanded
 from ._ops.core import is_differentiated
 from ._ops.masking import nan_unless
 from ._ops.tails import formulas
 from ._precision import cast, precise_dtype, result_dtype
-from ._stop_gradient import stop_gradient
 
 
 class AngularDistribution(BaseDistribution):
@@ -67,6 +66,17 @@ class AngularDistribution(BaseDistribution):
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
         """Draw values with unbiased gradients in the parameters."""
+        return self.law._repeatably(self._draw, sample_shape, generator=generator)
+
+    def sample(
+        self, sample_shape: Sequence[int] = (), generator: Generator | None = None
+    ) -> Tensor:
+        """Draw values without gradients."""
+        return self.law._repeatably(
+            without_gradients, self._draw, sample_shape, generator=generator
+        )
+
+    def _draw(self, sample_shape: Sequence[int], generator: Generator | None) -> Tensor:
         _validation.check_generator(generator, self.law._device)
         law = self.law._for_drawing()
         shape, dtype = law._draw_shape(sample_shape, None), law._sample_dtype
@@ -75,13 +85,6 @@ class AngularDistribution(BaseDistribution):
             return self._inside(cast(formulas.from_t(t, self._variable), dtype))
         value = formulas.from_t(t.masked_fill(t.isnan(), 1), self._variable)
         return self._inside(cast(nan_unless(value, ~t.isnan()), dtype))
-
-    def sample(
-        self, sample_shape: Sequence[int] = (), generator: Generator | None = None
-    ) -> Tensor:
-        """Draw values without gradients."""
-        with torch.no_grad():
-            return stop_gradient(self.rsample(sample_shape, generator))
 
     def log_prob(self, value: Tensor | float) -> Tensor:
         """The log-density."""
