@@ -4,6 +4,7 @@ import csv
 import os
 import platform
 import statistics
+import tomllib
 from collections import defaultdict
 from importlib.metadata import version
 from pathlib import Path
@@ -50,12 +51,14 @@ def as_text(results: list[Result]) -> str:
 
 
 def save_csv(results: list[Result], path: Path) -> None:
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
     machine = {
         "cpu": torch.cpu.get_capabilities()["cpu_name"],
         "cores": os.cpu_count(),
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "python": platform.python_version(),
-        **{name: version(name) for name in ("torch-vmf", "torch", "numba", "numpy", "scipy")},
+        "torch-vmf": project["project"]["version"],  # The clone need not be installed.
+        **{name: version(name) for name in ("torch", "numba", "numpy", "scipy")},
     }
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")

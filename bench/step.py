@@ -34,7 +34,7 @@ def results(quick: bool) -> Iterator[Result]:
 
 
 def direction_step(
-    law: type, batch: int, dim: int, device: str = "cpu", vmf_prior: bool = False
+    law: type, batch: int, dim: int, device: str = "cpu", vmf_prior: bool = False, mode: str = ""
 ) -> Step:
     def posterior(vector: Tensor, spread: Tensor) -> Distribution:
         return law.from_direction(vector, dim * softplus(spread), validate_args=False)
@@ -42,7 +42,7 @@ def direction_step(
     prior = _uniform(dim, device)
     if vmf_prior:
         prior = tv.VonMisesFisher.from_direction(torch.ones(dim, device=device), 1.0, False)
-    return _step(posterior, prior, (batch, dim), (batch,), device=device)
+    return _step(posterior, prior, (batch, dim), (batch,), device=device, mode=mode)
 
 
 def natural_step(batch: int, dim: int, device: str = "cpu") -> Step:
@@ -59,25 +59,32 @@ def spherical_step(law: Callable, batch: int, dim: int, device: str = "cpu") -> 
     return _step(posterior, _uniform(dim, device), (batch, dim), (batch,), device=device)
 
 
-def normal_step(batch: int, dim: int, device: str = "cpu") -> Step:
+def normal_step(batch: int, dim: int, device: str = "cpu", mode: str = "") -> Step:
     def posterior(vector: Tensor, spread: Tensor) -> Distribution:
         return Normal(vector, softplus(spread), validate_args=False)
 
     prior = Normal(torch.zeros((), device=device), torch.ones((), device=device), False)
-    return _step(posterior, prior, (batch, dim), (batch, dim), device=device)
+    return _step(posterior, prior, (batch, dim), (batch, dim), device=device, mode=mode)
 
 
 def _uniform(dim: int, device: str) -> Distribution:
     return tv.SphericalUniform(dim, device=device, validate_args=False)
 
 
-def _step(posterior: Callable, prior: Distribution, *shapes: tuple, device: str) -> Step:
+def _step(
+    posterior: Callable, prior: Distribution, *shapes: tuple, device: str, mode: str = ""
+) -> Step:
+    """With a `mode`, the loss is compiled in it."""
     leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     weights = torch.randn(shapes[0], device=device)
 
-    def step() -> None:
+    def loss(*leaves: Tensor) -> Tensor:
         law = posterior(*leaves)
-        loss = (law.rsample() * weights).sum() + kl_divergence(law, prior).sum()
-        torch.autograd.grad(loss, leaves)
+        return (law.rsample() * weights).sum() + kl_divergence(law, prior).sum()
+
+    run = torch.compile(loss, mode=mode, fullgraph=True) if mode else loss
+
+    def step() -> None:
+        torch.autograd.grad(run(*leaves), leaves)
 
     return step

@@ -53,7 +53,9 @@ def _ellipses(rows: int) -> list[Tensor]:
 
 
 def _uniform(build: Callable[..., Distribution], *sizes: int) -> Callable[..., Distribution]:
-    return lambda like, **options: build(*sizes, **options).expand(like.shape[:1])
+    return lambda like, **options: build(*sizes, device=like.device, **options).expand(
+        like.shape[:1]
+    )
 
 
 _svd = partial(torch.linalg.svd, full_matrices=False)

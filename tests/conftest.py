@@ -3,6 +3,9 @@
 On a GPU the tests marked `on_device` make all their tensors there, and try its two back ends.
 Elsewhere they try the two of the CPU, and run the Triton kernels under Triton's interpreter. That
 is slow, so it takes the cases marked `interpreted`, unless `--interpret-all` is given.
+
+On a GPU, `-m on_device` alone is a short run: `SHORT_RUN`, and then the cases marked `interpreted`.
+The others would compile a kernel for each of their many dimensions and dtypes.
 """
 
 import importlib.util
@@ -14,6 +17,7 @@ import torch
 import torch_vmf as tv
 
 LACKS_TRACE = not hasattr(torch.jit, "trace")
+SHORT_RUN = ["test_gpu.py", "test_triton.py"]
 
 
 def pytest_addoption(parser):
@@ -30,6 +34,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "traces: needs torch.jit.trace")
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = "1" if config.getoption("device") == "cpu" else "0"
+    if is_short_run(config):
+        config.option.maxschedchunk = 1  # Workers then take the tests in order, not in blocks.
+
+
+def is_short_run(config):
+    return config.getoption("markexpr") == "on_device" and config.getoption("device") != "cpu"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Modules with nothing for the device may import packages that a GPU's machine lacks."""
+    if config.getoption("markexpr") == "on_device" and collection_path.match("test_*.py"):
+        return "on_device" not in collection_path.read_text(encoding="utf-8") or None
 
 
 def device_of(test):
@@ -46,22 +62,30 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("backend", names, indirect=True)
 
 
+def parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def uses_triton(item):
+    return parameters_of(item).get("backend") == "triton"
+
+
+def is_marked(item):
+    return any(
+        all(parameters_of(item)[name] in values for name, values in mark.kwargs.items())
+        for mark in item.iter_markers("interpreted")
+    )
+
+
 def needs_further_kernels(item):
     """Each dtype, and each dimension up to 8, has CPU kernels that take seconds to compile."""
-    given = item.callspec.params if hasattr(item, "callspec") else {}
+    given = parameters_of(item)
     is_half = "float16" in str(given.get("dtype"))
     return given.get("backend") != "portable" and (is_half or given.get("dim") in (2, 5, 6, 7, 8))
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(config, items):
-    def is_wanted(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        return given.get("backend") != "triton" or any(
-            all(given[name] in values for name, values in mark.kwargs.items())
-            for mark in item.iter_markers("interpreted")
-        )
-
     for item in items:
         if needs_further_kernels(item):
             item.add_marker(pytest.mark.slow)
@@ -69,8 +93,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skipif(LACKS_TRACE, reason="torch 2.16 has no jit.trace"))
         if item.get_closest_marker("interpreted") and not item.get_closest_marker("on_device"):
             raise pytest.UsageError(f"{item.nodeid} is `interpreted`, so it needs `on_device` too")
-    if config.getoption("device") == "cpu" and not config.getoption("interpret_all"):
-        items[:] = filter(is_wanted, items)
+    if is_short_run(config):
+        first = [item for name in SHORT_RUN for item in items if item.path.name == name]
+        chosen = dict.fromkeys(first + [i for i in items if uses_triton(i) and is_marked(i)])
+        items[:] = [item for item in chosen if not item.get_closest_marker("exhaustive")]
+    elif config.getoption("device") == "cpu" and not config.getoption("interpret_all"):
+        items[:] = [item for item in items if not uses_triton(item) or is_marked(item)]
 
 
 @pytest.fixture(autouse=True)

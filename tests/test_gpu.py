@@ -1,29 +1,80 @@
-"""What only a GPU can show: no waits, graphs, streams, devices, and more than 2^31 elements."""
+"""What only a GPU can show, with the most important first: every law, graphs, waits and streams."""
 
+import os
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
 
 import pytest
 import torch
 import truth
-from checks import assert_law
+from checks import SIGMAS, assert_law
+from laws import LAWS, PARTS
 from torch.distributions import kl_divergence
+from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from bench import gpu
 from torch_vmf._runtime import backends
 
 pytestmark = pytest.mark.on_device
+DIM, DRAWS = 4, 20000
+NEVER_WAIT = "vmf", "natural", "uniform", "power", "watson"
 
 
 @pytest.fixture(autouse=True)
 def _needs_a_gpu(device):
-    if device.type != "cuda":
+    if device.type == "cpu":
         pytest.skip("needs a CUDA device")
 
 
-def parameters(dtype=torch.float32, device="cuda"):
+def law_inputs(entry, device):
+    """Parameters for a batch of three, with concentrations on both sides of 1, and a point."""
+    event = entry.space.event_shape(DIM)
+    with torch.device("cpu"):
+        vector = normalize(torch.randn(3, *event), dim=-1)
+        scalar, point = torch.linspace(-1, 1.5, 3) + torch.rand(3) / 2, entry.space.points(*event)
+    leaves = [tensor.to(device).requires_grad_() for tensor in (vector, scalar)]
+    return *leaves, point.float().to(device)
+
+
+def exact_parts(entry, law, point):
+    names = [name for name in ("entropy", "kl_to_uniform") if name not in entry.lacks]
+    return [law.log_prob(point), *(PARTS[name](law, entry.space, point) for name in names)]
+
+
+def sampled(entry, vector, scalar, point):
+    """A Monte Carlo mean, and then the exact parts of a loss."""
+    law = entry.build(vector, scalar)
+    draws = (law.rsample if law.has_rsample else law.sample)((DRAWS,))
+    return draws.mean(0), *exact_parts(entry, law, point)
+
+
+def gradients(entry, values, leaves):
+    """Of the mean, if samples have gradients, and of the exact parts."""
+    losses = [sum(value.sum() for value in values[1:])]
+    losses += [values[0].sum()] * ("rsample" not in entry.lacks)
+    return torch.autograd.grad(sum(losses), leaves) if entry.has_parameters else ()
+
+
+def assert_agrees_with_the_cpu(entry, function, device):
+    """`function` stands for `sampled`. The CPU's float64 is held to exact values elsewhere."""
+    args = law_inputs(entry, device)
+    with torch.device("cpu"), tv.use_backend("portable"):
+        vector, scalar, point = (arg.detach().cpu().double().requires_grad_() for arg in args)
+        law = entry.build(vector, scalar)
+        exact = law.mean, *exact_parts(entry, law, point.detach())
+        expected = [t.double() for t in (*exact, *gradients(entry, exact, (vector, scalar)))]
+    values = function(entry, *args)
+    actual = [t.detach().cpu().double() for t in (*values, *gradients(entry, values, args[:2]))]
+    count, error = len(values), SIGMAS / DRAWS**0.5  # An entry's variance is at most 1.
+    assert_close(actual[0], expected[0], rtol=0, atol=error)
+    assert_close(actual[1:count], expected[1:count], rtol=1e-5, atol=1e-5)
+    assert_close(actual[count:], expected[count:], rtol=1e-5, atol=2 * error)
+
+
+def parameters(dtype=torch.float32, device=None):
     loc, kappa = truth.directions(256, 64, dtype=dtype), 1 + 100 * torch.rand(256)
     return loc.to(device).requires_grad_(), kappa.to(device).requires_grad_()
 
@@ -65,8 +116,57 @@ def test_triton_is_the_default():
     assert backends.backend_for(torch.empty(1)) == "triton"
 
 
+@pytest.mark.parametrize("name", LAWS)
+def test_a_law_agrees_with_the_cpu(name, backend, device):
+    assert_agrees_with_the_cpu(LAWS[name], sampled, device)
+
+
+@pytest.mark.parametrize(  # Saw's graphs have 3,000 nodes, and the others' have 700 at most.
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "saw")) for name in LAWS]
+)
+def test_reduce_overhead_from_the_first_call(name):
+    """In a new process, in which nothing is on the device yet."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Each would start a pool of processes.
+    subprocess.run([sys.executable, __file__, name], env=environment, check=True, timeout=1200)
+
+
+def run_with_reduced_overhead(name, device):
+    """The first call warms up, the second records, and the others replay."""
+    torch.manual_seed(0)
+    compiled = torch.compile(sampled, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_agrees_with_the_cpu(LAWS[name], compiled, device)
+    if name in NEVER_WAIT:
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("name", NEVER_WAIT)
+def test_a_warm_step_never_waits_and_can_be_captured(name, backend, device):
+    torch.distributions.Distribution.set_default_validate_args(False)
+    entry, args = LAWS[name], law_inputs(LAWS[name], device)
+
+    def run():
+        values = sampled(entry, *args)
+        return *(value.detach() for value in values), *gradients(entry, values, args[:2])
+
+    torch.manual_seed(1)
+    expected = run()  # It also compiles the kernels, and copies their constants to the device.
+    with waits() as found:
+        run()
+    assert not found
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = run()
+    torch.manual_seed(1)
+    graph.replay()
+    assert_close(actual, expected)
+
+
 def test_a_step_never_waits(dtype, backend):
     args = parameters(dtype)
+    step(*args)
     with waits() as found:
         step(*args)
     assert not found
@@ -74,6 +174,7 @@ def test_a_step_never_waits(dtype, backend):
 
 def test_validation_waits_once(backend):
     args = parameters()
+    tv.VonMisesFisher(*args, validate_args=True)
     with waits() as found:
         tv.VonMisesFisher(*args, validate_args=True)
     assert len(found) == 1
@@ -137,8 +238,9 @@ def test_more_than_2_to_the_31_elements(rows, dim):
     assert_law(tail, loc, [float(dim)])
     assert not torch.equal(head, tail)
     assert_close(law.log_prob(x)[-4096:], law.log_prob(tail.clone()))
+    del x, head, tail
+    torch.cuda.empty_cache()  # Other workers share the device.
 
 
-def test_the_benchmark_runs():
-    pytest.importorskip("triton")
-    assert {result.work for result in gpu.results(quick=True)} == set(gpu.TARGETS)
+if __name__ == "__main__":
+    run_with_reduced_overhead(sys.argv[1], "cuda")

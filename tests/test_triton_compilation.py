@@ -62,3 +62,16 @@ def test_compiled_launches(capability):
     (huge,) = named(launches, "huge")
     assert (huge["types"]["total"], huge["programs"]) == ("i64", 2**27 + 1)
     assert not named(launches, "empty")
+
+
+def test_the_short_run_stays_short_and_needs_no_optional_package():
+    """A case compiles two new kernels on average, in a few seconds each."""
+    code = (
+        "import sys, pytest\n"
+        "sys.modules |= dict.fromkeys('pyro mlxtend sklearn matplotlib pandas onnx'.split())\n"
+        "sys.exit(pytest.main('-m on_device --device cuda --collect-only -q'.split()))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=TESTS.parent, text=True)
+    cases = [line for line in output.splitlines() if "::" in line]
+    assert cases[0].startswith("tests/test_gpu.py")
+    assert len(cases) <= 220
