@@ -4,8 +4,10 @@ import math
 
 import pytest
 import torch
-from laws import LAWS, PARTS
-from programs import Program
+from checks import assert_unbiased
+from laws import LAWS
+from methods import case, dynamic_shapes, inputs, program
+from programs import Program, with_gradients
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -17,11 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
 
 def exported(function, *args):
     return torch.export.export(Program(function), tuple(arg.detach() for arg in args)).module()
-
-
-def traced(function, *args):
-    """Without a table of decompositions, torch 2.16 drops every `detach` from the graph."""
-    return make_fx(function, decomposition_table={})(*args)
 
 
 def test_the_gradient_of_an_exported_density():
@@ -42,34 +39,47 @@ def test_the_gradient_of_an_exported_density():
         torch.func.grad(program, 1)(loc, k)
 
 
-@pytest.mark.parametrize("trace", [exported, traced], ids=["export", "fx"])
+def assert_trains_alike(graph, module, args):
+    args, found = [arg.requires_grad_() for arg in args], []
+    for run in (graph, module):
+        torch.manual_seed(1)
+        with tv.use_backend("portable"):
+            found.append(with_gradients(run(*args), args))
+    assert_close(*found)
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "is_shared", "methods"),
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("vmf", "natural", "power")))
-        for name, entry in LAWS.items()
-        if entry.has_parameters
+        case("natural", methods=["rsample", "sample", "detach", "angle.variance"], mark=None),
+        case("mixture", methods=["sample", "variance"], mark=None),
+        case("saw", is_shared=True, methods=["rsample"]),
+        *(case(name, mark="exhaustive" if name in ("saw", "kent") else "slow") for name in LAWS),
+        *(case(name, is_shared=True, mark="exhaustive") for name in LAWS),
     ],
 )
-def test_every_part_keeps_its_gradient(name, trace):
-    entry = LAWS[name]
-    shape = entry.space.event_shape(4)
-    x = entry.space.points(*shape)
+def test_a_decomposed_graph_is_right_at_another_batch_size(name, is_shared, methods):
+    module = program(name, methods)
+    example, other = (inputs(name, rows, is_shared, dim=4) for rows in (5, 7))
+    graph = torch.export.export(module, example, dynamic_shapes=dynamic_shapes(is_shared))
+    assert_trains_alike(graph.run_decompositions().module(), module, other)
 
-    def function(vector, scalar):
-        law = entry.build(vector, scalar)
-        parts = [part(law, entry.space, x) for key, part in PARTS.items() if key not in entry.lacks]
-        if hasattr(law, "angle") and name != "saw":
-            parts += [law.angle.cdf(1.0), law.radial.icdf(0.3), law.angle.rsample()]
-        return law.log_prob(x), *parts
 
-    args = [torch.randn(3, *s, dtype=torch.float64, requires_grad=True) for s in (shape, ())]
-    results = []
-    for run in (trace(function, *args), function):
-        torch.manual_seed(1)
-        parts = run(*args)
-        gradient = lambda part: torch.autograd.grad(
-            part.sin().sum(), args, retain_graph=True, materialize_grads=True
-        )
-        results.append([(part, gradient(part)) for part in parts])
-    assert_close(*results)
+@pytest.mark.parametrize(
+    ("name", "is_shared", "methods"),
+    [case(name, mark=None if name == "power" else "exhaustive") for name in LAWS],
+)
+def test_a_graph_from_make_fx_is_right(name, is_shared, methods):
+    module, args = program(name, methods), inputs(name, 3, is_shared, dim=4)
+    with tv.use_backend("portable"):
+        graph = make_fx(module)(*args)
+    assert_trains_alike(graph, module, inputs(name, 3, is_shared, dim=4))
+
+
+def test_decomposed_samples_have_the_gradient_of_the_mean():
+    draw = Program(lambda natural: tv.VonMisesFisher.from_natural(natural).rsample())
+    natural = torch.tensor([2.0, 0.0, 0.0]).repeat(40_000, 1)
+    graph = torch.export.export(draw, (natural,)).run_decompositions().module()
+    with tv.use_backend("portable"):
+        graph(natural.requires_grad_())[:, 0].sum().backward()
+    assert_unbiased(natural.grad[:, 0], 1 / 4 - 1 / math.sinh(2) ** 2)

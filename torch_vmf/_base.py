@@ -13,6 +13,7 @@ from . import _validation, constraints
 from ._angle import Marginal, Moments
 from ._geometry import broadcast_shape, expanded, log_area
 from ._precision import result_dtype, widened
+from ._runtime.onnx import keeps_digits
 from ._stop_gradient import stop_gradient
 from ._torch_internals import compiler_saves_memory
 
@@ -148,6 +149,7 @@ class ManifoldDistribution(BaseDistribution):
         """The log-density with respect to the uniform distribution."""
         return self._log_prob(value, 0.0)
 
+    @keeps_digits
     def entropy(self) -> Tensor:
         """The differential entropy with respect to volume."""
         return expanded(self._log_volume() - self._kl_to_uniform(), self._batch_shape)

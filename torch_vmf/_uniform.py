@@ -11,6 +11,7 @@ from . import _validation
 from ._base import ManifoldDistribution
 from ._geometry import expanded
 from ._precision import cast, result_dtype
+from ._runtime.onnx import keeps_digits
 
 
 class UniformDistribution(ManifoldDistribution):
@@ -55,10 +56,12 @@ class UniformDistribution(ManifoldDistribution):
     def _widened(self) -> Self:
         return self.to(result_dtype(self.dtype))
 
+    @keeps_digits
     def _filled(self, value: float) -> Tensor:
         shape = self._batch_shape + self._event_shape
         return torch.full(shape, value, dtype=self.dtype, device=self.device)
 
+    @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         batch = value.shape[: -len(self._event_shape)]
         return value.new_full(batch, offset, dtype=result_dtype(self.dtype, value.dtype))

@@ -27,6 +27,7 @@ from ._precision import (
     result_dtype,
     upcast,
 )
+from ._stop_gradient import stop_gradient
 from ._torch_internals import is_plain
 
 __all__ = ["sphere"]
@@ -129,7 +130,7 @@ def _pin(auxiliary: Tensor) -> Tensor:
     and a step t across the direction turns it by t / r. The direction's posterior is the same for
     any density of r, so this gives the Hessian that of a narrow one.
     """
-    return (auxiliary - auxiliary.detach()).square() * (-0.5 / _LAPLACE_DEVIATION**2)
+    return (auxiliary - stop_gradient(auxiliary)).square() * (-0.5 / _LAPLACE_DEVIATION**2)
 
 
 def _typical_length(dim: int) -> float:

@@ -15,6 +15,7 @@ from ._ops.normalizer import term
 from ._ops.parameters import Polar
 from ._ops.power_divergence import power_kl
 from ._precision import cast, result_dtype, upcast
+from ._runtime.onnx import keeps_digits
 from ._symmetric import FromDirection
 
 
@@ -38,6 +39,7 @@ class PowerSpherical(FromDirection):
 
     _family = "power"
 
+    @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         # With z = (1 + cos(theta)) / 2, each pole's own chord keeps the digits of z near it.
         versine, opposite = (self._versine(value, pole) for pole in (self._vector, -self._vector))
@@ -52,6 +54,7 @@ class PowerSpherical(FromDirection):
         density = peak + multiply(k, nan_unless(log_z, ~is_bad))
         return density.masked_fill(antipode & (k > 0), -math.inf).to(versine.dtype)
 
+    @keeps_digits
     def _moments(self) -> Moments:
         a, k = (self.dim - 1) / 2, upcast(self._concentration)
         k, is_valid = replace_rows(k, (k >= 0) & (k < math.inf), event_rank=0, fill=0)

@@ -16,6 +16,7 @@ from ._ops.core import is_differentiated
 from ._ops.masking import nan_unless
 from ._ops.tails import formulas
 from ._precision import cast, precise_dtype, result_dtype
+from ._runtime.onnx import keeps_digits
 
 
 class AngularDistribution(BaseDistribution):
@@ -62,6 +63,7 @@ class AngularDistribution(BaseDistribution):
         AngularDistribution.__init__(new, self.law.expand(batch_shape))
         return new
 
+    @keeps_digits
     def rsample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
@@ -86,6 +88,7 @@ class AngularDistribution(BaseDistribution):
         value = formulas.from_t(t.masked_fill(t.isnan(), 1), self._variable)
         return self._inside(cast(nan_unless(value, ~t.isnan()), dtype))
 
+    @keeps_digits
     def log_prob(self, value: Tensor | float) -> Tensor:
         """The log-density."""
         value, dtype, shape = self._read(value, self.support)
@@ -116,6 +119,7 @@ class AngularDistribution(BaseDistribution):
         """`icdf(1 - value)`, also where that difference would round to 1."""
         return self._quantile(value, upper=True)
 
+    @keeps_digits
     def entropy(self) -> Tensor:
         """The differential entropy."""
         marginal, power = self.law._marginal(), self.law.dim - 1 - self._sines
@@ -124,10 +128,12 @@ class AngularDistribution(BaseDistribution):
         return expanded(entropy.to(self.law._dtype), self._batch_shape)
 
     @property
+    @keeps_digits
     def mean(self) -> Tensor:
         return expanded(cast(self._mean(), self.law._sample_dtype), self._batch_shape)
 
     @property
+    @keeps_digits
     def variance(self) -> Tensor:
         return expanded(cast(self._variance(), self.law._sample_dtype), self._batch_shape)
 
@@ -147,11 +153,13 @@ class AngularDistribution(BaseDistribution):
     def _variance(self) -> Tensor:
         return self.law._marginal().variance(self._variable)
 
+    @keeps_digits
     def _tail(self, value: Tensor | float, upper: bool, log: bool) -> Tensor:
         value, dtype, shape = self._read(value, self.support)
         side = upper == self._increases
         return expanded(self.law._marginal().tail(value, dtype, self._variable, side, log), shape)
 
+    @keeps_digits
     def _quantile(self, value: Tensor | float, upper: bool) -> Tensor:
         mass, dtype, shape = self._read(value, constraints.unit_interval)
         side = upper == self._increases

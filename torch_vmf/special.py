@@ -14,6 +14,7 @@ from . import _validation
 from ._geometry import log_area
 from ._ops.normalizer import term
 from ._precision import precise_dtype, result_dtype, upcast
+from ._runtime.onnx import keeps_digits
 from .estimation.inverse_ratio import solve_concentration
 
 __all__ = [
@@ -46,6 +47,7 @@ def bessel_ratio(dim: int, concentration: Tensor | float) -> Tensor:
     return ratio.masked_fill(infinite, 1)
 
 
+@keeps_digits
 def inverse_bessel_ratio(dim: int, ratio: Tensor | float) -> Tensor:
     """The concentration whose `bessel_ratio` is `ratio`.
 
@@ -132,6 +134,7 @@ def log_normalizing_constant(dim: int, concentration: Tensor | float) -> Tensor:
     return _log_partition(dim, concentration, negated=True)
 
 
+@keeps_digits
 def _log_partition(dim: int, concentration: Tensor | float, negated: bool) -> Tensor:
     dim = _validation.as_dimension(dim)
     k = _validation.as_scalars("concentration", concentration, torch.get_default_dtype(), None)
@@ -140,6 +143,7 @@ def _log_partition(dim: int, concentration: Tensor | float, negated: bool) -> Te
     return (-log_area(dim) - result if negated else result).to(result_dtype(k.dtype))
 
 
+@keeps_digits
 def _log_bessel(order: float, x: Tensor | float, scaled: bool) -> Tensor:
     if not isinstance(order, numbers.Real) or not 0 <= order < math.inf:
         raise ValueError(f"order must be a finite number that is not negative, but is {order!r}")

@@ -17,6 +17,7 @@ from ._ops.multiply import multiply
 from ._ops.normalizer import term, terms
 from ._ops.versine import versine
 from ._precision import cast, not_negative, precise_dtype, result_dtype, upcast, widened
+from ._runtime.onnx import keeps_digits
 from ._symmetric import FromDirection
 from .estimation.axis import Shape, fit_axis
 from .estimation.data import ArrayLike, as_points
@@ -91,6 +92,7 @@ class Watson(FromDirection):
         law._vector = widened(self._vector)
         return cast(law._draw(shape, generator), self._vector.dtype)
 
+    @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         _validation.check_same_device("value", value, "the distribution", self._vector)
         k, squares = upcast(self._concentration), _squares(value, self._vector)
@@ -98,6 +100,7 @@ class Watson(FromDirection):
         density = peak - multiply(k, squares.statistic(k))
         return cast(density, result_dtype(self._dtype, value.dtype))
 
+    @keeps_digits
     def _moments(self) -> Moments:
         along, rest = self._mean_squares()
         return Moments(0 * along, 1 + 0 * along, along, rest / (self.dim - 1))
@@ -134,6 +137,7 @@ def _kl(own: Tensor | float, means: _Squares, q: Watson) -> Tensor:
 
 
 @register_kl(SphericalUniform, Watson)
+@keeps_digits
 def _kl_uniform_watson(p: SphericalUniform, q: Watson) -> Tensor:
     shape, one = p._joint_shape(q), upcast(q._concentration.new_ones(()))
     kl = _kl(0.0, _Squares(one / q.dim, 1 - one / q.dim), q)
@@ -141,6 +145,7 @@ def _kl_uniform_watson(p: SphericalUniform, q: Watson) -> Tensor:
 
 
 @register_kl(Watson, Watson)
+@keeps_digits
 def _kl_watson_watson(p: Watson, q: Watson) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
     _validation.check_same_device("p", p._vector, "q", q._vector)

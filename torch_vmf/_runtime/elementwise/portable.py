@@ -24,8 +24,9 @@ def run(job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = functools.reduce(broadcast_shape, [tensor.shape for tensor in given])
     formula = in_torch(job.formula, job.choices)
     if torch.onnx.is_in_onnx_export():  # There, writing to a table would fix the batch's size.
-        values = formula(*map(upcast, given), *job.constants)
-        picked = [values[pick].to(job.dtype).expand(shape) for pick in job.picks]
+        # Each step at rank 0 would take several nodes: see `onnx`.
+        values = formula(*(upcast(torch.atleast_1d(x)) for x in given), *job.constants)
+        picked = [values[pick].to(job.dtype).expand(1, *shape)[0] for pick in job.picks]
         return [torch.stack(picked, -1)] if job.stacked else picked
     results = job.new_results(given[0], shape)
     targets = results[0].unbind(-1) if job.stacked else results
