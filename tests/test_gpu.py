@@ -127,7 +127,7 @@ def test_a_law_agrees_with_the_cpu(name, backend, device):
 def test_reduce_overhead_from_the_first_call(name):
     """In a new process, in which nothing is on the device yet."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Each would start a pool of processes.
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "4"  # Other workers compile too.
     subprocess.run([sys.executable, __file__, name], env=environment, check=True, timeout=1200)
 
 
