@@ -37,7 +37,9 @@ SYMMETRIC = "vmf", "natural", "uniform", "power", "saw", "watson"
 
 
 def methods_of(name):
-    return [m for m in (METHODS if name in SYMMETRIC else ON_MANIFOLD) if m not in LAWS[name].lacks]
+    """A uniform law's mode is NaN."""
+    lacks = LAWS[name].lacks + ("mode",) * (not LAWS[name].has_parameters)
+    return [m for m in (METHODS if name in SYMMETRIC else ON_MANIFOLD) if m not in lacks]
 
 
 def program(name, methods):

@@ -91,7 +91,9 @@ def test_values_match_eager_and_samples_follow_the_law(constructor, dim):
 
 def is_supported(name, method):
     if name in ("mixture", "stiefel"):
-        return "sample" not in method
+        return method not in ("sample", "rsample", "kl_to_other")
+    if (name, method) in (("bingham", "mean"), ("kent", "mode")):  # They need no normaliser.
+        return True
     return name in ("vmf", "natural", "uniform", "power", "watson")
 
 
@@ -127,7 +129,7 @@ def test_a_graph_is_right_at_another_batch_size(name, is_shared, names):
         right = expected[method]
         if "sample" not in method:
             named = {method: found}, {method: right}
-            assert_close(*named, rtol=1e-8, atol=1e-13, equal_nan=True)
+            assert_close(*named, rtol=1e-8, atol=1e-13)
             continue
         assert found.shape == right.shape
         if found.dim() > 1:
