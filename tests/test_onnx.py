@@ -106,7 +106,7 @@ def table(supported):
     ("name", "is_shared", "names"),
     [
         case("vmf", methods=["angle.log_prob", "angle.mean", "radial.log_survival"]),
-        case("uniform", True, ["sample", "entropy", "angle.rsample"]),
+        case("uniform", True, ["sample", "entropy", "angle.sample"]),
         case("power", methods=["log_prob", "entropy", "variance", "rsample"]),
         case("watson", methods=["log_prob", "mode", "kl_to_other", "rsample"]),
         case("mixture", True, ["log_prob", "mean"]),

@@ -63,7 +63,6 @@ class AngularDistribution(BaseDistribution):
         AngularDistribution.__init__(new, self.law.expand(batch_shape))
         return new
 
-    @keeps_digits
     def rsample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
@@ -78,6 +77,7 @@ class AngularDistribution(BaseDistribution):
             without_gradients, self._draw, sample_shape, generator=generator
         )
 
+    @keeps_digits
     def _draw(self, sample_shape: Sequence[int], generator: Generator | None) -> Tensor:
         _validation.check_generator(generator, self.law._device)
         law = self.law._for_drawing()
