@@ -73,30 +73,30 @@ class Driver:
 
 def draw(loc, rows, family="vmf"):
     k = torch.empty((), dtype=result_dtype(loc.dtype)).expand(rows)
-    return sample.Sample.forward(loc, k, torch.empty((), dtype=torch.int64), None, family, False)
+    return sample.Sample(loc, k, torch.empty((), dtype=torch.int64), None, family, False).forward()
 
 
 def launch_every_kernel(dtype, dim, family, natural):
     loc, wide = torch.empty(5, dim, dtype=dtype), result_dtype(dtype)
     k, seed = torch.empty(3, 1, dtype=dtype).expand(3, 5), torch.empty((), dtype=torch.int64)
     op = sample.Rsample if dtype == wide else sample.RsampleInHalf
-    x, t, *chord = op.forward(loc, k, seed, None, family, natural)
-    sample.SampleBackward.forward(x, x, loc, k, t, family, True, bool(chord), natural)
-    angle.DrawAngle.forward(k, seed, None, family, dim, wide)
-    normalizer.Term.forward(k, "vmf", dim, "kl", wide)
-    versine.Versine.forward(x[:, :1], loc, wide)
-    versine.VersineBackward.forward(
-        versine.Versine.forward(x, loc, wide), None, loc, x, None, natural
-    )
-    direction.Scale.forward(loc, direction.Length.forward(loc), True)
+    x, t, *chord = op(loc, k, seed, None, family, natural).forward()
+    sample.SampleBackward(x, x, loc, k, t, family, True, bool(chord), natural).forward()
+    angle.DrawAngle(k, seed, None, family, dim, wide).forward()
+    normalizer.Term(k, "vmf", dim, "kl", wide).forward()
+    versine.Versine(x[:, :1], loc, wide).forward()
+    versine.VersineBackward(
+        versine.Versine(x, loc, wide).forward(), None, loc, x, None, natural
+    ).forward()
+    direction.Scale(loc, direction.Length(loc).forward(), True).forward()
 
 
 def launch_step(dtype, dim):
     """The kernels of a training step, with aligned tensors."""
     loc, k = torch.empty(256, dim, dtype=dtype), torch.empty(256)
     op = sample.Rsample if dtype == torch.float32 else sample.RsampleInHalf
-    x, t, *chord = op.forward(loc, k, torch.empty((), dtype=torch.int64), None, "vmf", False)
-    sample.SampleBackward.forward(x, x, loc, k, t, "vmf", True, bool(chord), False)
+    x, t, *chord = op(loc, k, torch.empty((), dtype=torch.int64), None, "vmf", False).forward()
+    sample.SampleBackward(x, x, loc, k, t, "vmf", True, bool(chord), False).forward()
 
 
 def main(capability):
@@ -116,10 +116,10 @@ def main(capability):
     launch_step(*((torch.float32, 64) if capability == 90 else (torch.bfloat16, 768)))
     driver.case = "families"
     for family in ("power", "watson"):
-        normalizer.Term.forward(torch.empty(5), family, 8, "kl", torch.float32)
+        normalizer.Term(torch.empty(5), family, 8, "kl", torch.float32).forward()
     driver.case = "orders"
     for order in range(12):
-        normalizer.Term.forward(torch.empty(5), "vmf", 2 * order + 2, "log_peak", torch.float64)
+        normalizer.Term(torch.empty(5), "vmf", 2 * order + 2, "log_peak", torch.float64).forward()
 
     driver.case = "usual"
     loc = torch.empty(65, dtype=torch.float32 if capability == 90 else torch.bfloat16)

@@ -43,10 +43,9 @@ def vector(cell):
 
 @pytest.mark.parametrize("row", [*table("Bingham", "Kent", "Watson")])
 def test_the_contour_with_repeated_eigenvalues(row, backend):
-    (values, counts), b = groups(row["eigenvalues"]), groups(row["b"])[0]
-    own = Cumulants(torch.stack([b, values]), "diagonal", counts.tolist())
+    own = Cumulants(torch.stack([vector(row["b"]), vector(row["eigenvalues"])]), "diagonal")
     assert own.log_partition().item() == pytest.approx(float(row["log_partition"]), 1e-12, 1e-13)
-    expected = torch.stack([groups(row["mean"])[0], counts * groups(row["squares"])[0]])
+    expected = torch.stack([vector(row["mean"]), vector(row["squares"])])
     assert_close(own.mean(), expected, rtol=1e-12, atol=0)
 
 
@@ -212,7 +211,7 @@ def test_large_batches_are_cut_into_chunks(monkeypatch):
         return values, torch.autograd.grad(sum(values), natural)
 
     expected = parts()
-    monkeypatch.setattr("torch_vmf._numerics.float64._SCRATCH_ENTRIES", 520)
+    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 16 * 520)
     assert_close(parts(), expected, rtol=1e-12, atol=1e-13)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import torch_vmf
 from torch_vmf import _torch_internals
-from torch_vmf._ops.core import Op
+from torch_vmf._ops.core import Op, Scalars
 
 PACKAGE = Path(torch_vmf.__file__).parent
 SOURCES = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
@@ -53,8 +53,7 @@ def test_the_general_route_serves_without_them():
 
 def test_ops_of_one_name_do_not_replace_each_other():
     def declare(name):
-        body = {"name": name, "schema": "(Tensor x) -> Tensor", "event_ranks": (0,)}
-        return type("Mean", (Op,), body)
+        return type("Mean", (Op,), {"__annotations__": {"x": Scalars}}, name=name)
 
     assert declare("first").registered != declare("second").registered
     with pytest.raises(RuntimeError, match="same name"):

@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,7 @@ def test_the_first_step_notices_a_wrong_result(planted, monkeypatch):
         return forward
 
     if planted == "angles":
-        right = spoil(check.Rsample, lambda loc, k, *args: right(loc, 2 * k, *args))
+        right = spoil(check.Rsample, lambda op: right(replace(op, k=2 * op.k)))
     elif planted:
         op = {"points": check.Rsample, "gradients": check.SampleBackward}.get(planted, check.Term)
         right = spoil(op, lambda *args: [1.01 * part for part in right(*args)])
@@ -118,7 +119,7 @@ def test_a_backward_pass_keeps_the_back_end_of_its_forward_pass(inside, outside,
     monkeypatch.setattr(backends, "_load", lambda *args: used.add(args[1]) or load(*args))
     with ThreadPoolExecutor(1) as pool:
         pool.submit(tv.use_backend(outside)(loss.backward)).result()
-    assert used == {inside}
+    assert used == {inside} - {"portable"}  # which loads no kernel
 
 
 def test_lasting_tensors_are_not_allocated_by_the_calling_thread(monkeypatch):

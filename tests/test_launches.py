@@ -178,8 +178,9 @@ def test_a_compiled_step_keeps_the_fused_backward_passes(natural):
         compiled(vector, kappa, torch.randn(5, 8)).backward()
     _, backward = graphs
     targets = " ".join(str(node.target) for node in backward.nodes)
-    for name in "SampleBackward VersineBackward LogProbBackward DivergenceBackward".split():
+    for name in "SampleBackward VersineBackward PairBackward".split():
         assert name in targets
+    assert targets.count("PairBackward") == 3  # for two log-densities and the divergence
     values = tree_leaves([node.meta.get("val") for node in backward.nodes])
     rows = [value for value in values if value is not None and value.shape == vector.shape]
     assert {value.dtype for value in rows} == {torch.float32}

@@ -73,7 +73,7 @@ def test_bounds_decide_as_the_exact_normaliser_would(rows, columns):
 
 @pytest.mark.parametrize(("law", "size"), [(Frames, 3), (Frames, 6), (Rotations, 3)])
 def test_each_member_of_a_batch_keeps_its_own_law(law, size, monkeypatch):
-    monkeypatch.setattr("torch_vmf._numerics.float64._SCRATCH_ENTRIES", 5000)
+    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 16 * 5000)
     natural = torch.stack([turned(size, [s] * size) for s in (0.5, 3, 1e3)])
     x = law(natural).expand((2, 3)).sample((150,)).flatten(0, 1)
     for member in range(3):

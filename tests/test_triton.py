@@ -73,7 +73,7 @@ def gpu_tiles(monkeypatch):
 @pytest.mark.parametrize(("rows", "dim"), [(37, 2), (19, 50), (2, 2100)])
 def test_a_seed_gives_the_same_draws_in_any_tiles(rows, dim, gpu_tiles):
     loc, kappa = truth.directions(rows, dim, dtype=torch.float32), dim * torch.rand(rows)
-    args = 2, loc, kappa, torch.tensor(2**62 + 5), None, "vmf", False
+    args = loc, kappa, torch.tensor(2**62 + 5), None, "vmf", False, 2
     expected = cuda.draw(*args)
     gpu_tiles()
     assert_close(cuda.draw(*args), expected, rtol=0, atol=5e-7)
@@ -84,7 +84,7 @@ def test_gpu_tiles_agree_with_the_portable_back_end(rows, dim, gpu_tiles):
     gpu_tiles()
     loc = 3 * truth.directions(rows, 2, dim + 1)[:, 0, 1:]  # neither dense nor aligned
     kappa = 10.0 ** torch.linspace(-1, 6, 2 * rows, dtype=torch.float64).view(rows, 2).T
-    x, t = portable.draw(2, loc, kappa, None, None, "vmf", False)
+    x, t = portable.draw.__wrapped__(loc, kappa, None, None, "vmf", False, 2)
     grad = torch.randn_like(x[:, :1]).expand_as(x)
     for op, args in [
         (AngleDerivative, (kappa, t, "vmf", dim, torch.float64)),
@@ -141,7 +141,7 @@ def test_a_step_reads_no_value_and_validation_reads_one():
 @pytest.mark.parametrize("dim", [2, 3, 8])
 def test_the_portable_draw_reads_no_value_off_the_cpu(dim, family, natural):
     loc, kappa = torch.empty(5, dim, device="meta"), torch.empty(5, device="meta")
-    assert portable.draw(2, loc, kappa, None, None, family, natural)[0].shape == (5, dim)
+    assert portable.draw(loc, kappa, None, None, family, natural, 2)[0].shape == (5, dim)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """The von Mises-Fisher distribution and its relatives for PyTorch."""
 
-from . import constraints, special
+from . import _migrations, constraints, special  # noqa: F401
 from ._runtime.backends import use_backend
 from .bingham import Bingham
 from .divergences import bhattacharyya_distance, log_expected_likelihood

@@ -10,9 +10,8 @@ from torch.distributions import Distribution
 from torch.utils.checkpoint import checkpoint
 
 from . import _validation, constraints
-from ._angle import Marginal, Moments
 from ._geometry import broadcast_shape, expanded, log_area
-from ._precision import result_dtype, widened
+from ._precision import widened
 from ._runtime.onnx import keeps_digits
 from ._stop_gradient import stop_gradient
 from ._torch_internals import compiler_saves_memory
@@ -274,18 +273,3 @@ class SphericalDistribution(ManifoldDistribution):
             )
         if self._validate_args:
             _validation.check_directions("value", value)
-
-
-class SymmetricBase(SphericalDistribution):
-    """What the distributions of the angle need of a rotationally symmetric law."""
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        """The dtype of entropies and divergences."""
-        return result_dtype(self._sample_dtype)
-
-    def _marginal(self) -> Marginal:
-        raise NotImplementedError
-
-    def _moments(self) -> Moments:
-        raise NotImplementedError

@@ -7,19 +7,20 @@ from torch import Generator, Tensor
 from torch.distributions.constraints import Constraint, nonnegative
 
 from . import _validation, constraints
-from ._angle import FamilyMarginal, Marginal
-from ._base import SymmetricBase
+from ._angle import FamilyMarginal, Marginal, Moments
+from ._base import SphericalDistribution
 from ._geometry import expanded, largest_entries
 from ._ops.direction import CoordinateVariance, Scale, normalized
 from ._ops.multiply import multiply
 from ._ops.normalizer import term
+from ._ops.parameters import Parameters, Polar
 from ._ops.sample import draw
 from ._ops.versine import versine
 from ._precision import cast, result_dtype, upcast, widened
 from .radial import Angle, Radial
 
 
-class SymmetricDistribution(SymmetricBase):
+class SymmetricDistribution(SphericalDistribution):
     """A law whose density depends only on the angle theta from one direction."""
 
     @property
@@ -34,6 +35,17 @@ class SymmetricDistribution(SymmetricBase):
     def radial(self) -> Radial:
         """The distribution of cos(theta), as a `torch_vmf.radial.Radial`."""
         return Radial(self)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The dtype of entropies and divergences."""
+        return result_dtype(self._sample_dtype)
+
+    def _marginal(self) -> Marginal:
+        raise NotImplementedError
+
+    def _moments(self) -> Moments:
+        raise NotImplementedError
 
 
 class DirectedDistribution(SymmetricDistribution):
@@ -58,6 +70,24 @@ class DirectedDistribution(SymmetricDistribution):
         self, loc: Tensor, concentration: Tensor | float, validate_args: bool | None = None
     ) -> None:
         self._initialize("loc", loc, concentration, validate_args)
+
+    @classmethod
+    def from_direction(
+        cls, direction: Tensor, concentration: Tensor | float, validate_args: bool | None = None
+    ) -> Self:
+        """The distribution around `direction`, which may have any finite length but zero.
+
+        This is faster than calling `normalize` first, since the kernels normalise anyway.
+
+        Args:
+            direction: vectors of shape (..., d), such as a layer's output.
+            concentration: a number, or a tensor of shape (...).
+            validate_args: whether to check the values.
+        """
+        law = cls.__new__(cls)
+        law._is_unit = False
+        law._initialize("direction", direction, concentration, validate_args)
+        return law
 
     def _initialize(
         self, name: str, vector: Tensor, concentration: Tensor | float, validate_args: bool | None
@@ -120,6 +150,10 @@ class DirectedDistribution(SymmetricDistribution):
         return self._covariance(along - across, mu, CoordinateVariance.apply(vector, along, across))
 
     @property
+    def _parameters(self) -> Parameters:
+        return Polar(self._vector, self._concentration)
+
+    @property
     def _device(self) -> torch.device:
         return self._vector.device
 
@@ -136,24 +170,20 @@ class DirectedDistribution(SymmetricDistribution):
 
     def _upcast(self) -> Self:
         """A copy whose parameters are cast once, so that their gradients add before rounding."""
-        law = self.expand(self._batch_shape)
-        law._vector = upcast(self._vector)
-        if self._concentration is not None:
-            law._concentration = upcast(self._concentration)
-        return law
+        return self._map(lambda part, rank: upcast(part))
 
     def _marginal(self) -> Marginal:
         return FamilyMarginal(self._family, self._concentration, self.dim)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        return self._place(self._concentration, self._family, shape, generator)
+        return self._place(self._parameters, self._family, shape, generator)
 
     def _place(
-        self, k: Tensor | None, family: str, shape: torch.Size, generator: Generator | None
+        self, law: Parameters, family: str, shape: torch.Size, generator: Generator | None
     ) -> Tensor:
         if generator is not None:
             _validation.check_generator(generator, self._vector.device)
-        x = draw(self._vector, k, shape, generator, family)
+        x = draw(law, shape, generator, family)
         if not torch.jit.is_tracing() and x.shape != shape + self._event_shape:
             raise ValueError(f"loc has changed its shape to {tuple(self._vector.shape)}")
         return x
@@ -182,28 +212,6 @@ class DirectedDistribution(SymmetricDistribution):
         diagonal = torch.eye(self.dim, dtype=torch.bool, device=outer.device)
         variance = self._per_coordinate(variance).unsqueeze(-1)
         return torch.where(diagonal, variance, outer.to(variance.dtype))
-
-
-class FromDirection(DirectedDistribution):
-    """A directed law that has no further parameter."""
-
-    @classmethod
-    def from_direction(
-        cls, direction: Tensor, concentration: Tensor | float, validate_args: bool | None = None
-    ) -> Self:
-        """The distribution around `direction`, which may have any finite length but zero.
-
-        This is faster than calling `normalize` first, since the kernels normalise anyway.
-
-        Args:
-            direction: vectors of shape (..., d), such as a layer's output.
-            concentration: a number, or a tensor of shape (...).
-            validate_args: whether to check the values.
-        """
-        law = cls.__new__(cls)
-        law._is_unit = False
-        law._initialize("direction", direction, concentration, validate_args)
-        return law
 
 
 def _near_unit_size(vectors: Tensor) -> Tensor:

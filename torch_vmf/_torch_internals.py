@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 MISSING: list[str] = []
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -86,9 +87,18 @@ def require_memory(tensor: Tensor) -> None:
         raise RuntimeError(f"the memory of a tensor of shape {tuple(tensor.shape)} has been freed")
 
 
-def is_concrete(tensor: Tensor) -> bool:
-    """Whether an op's `forward` has a real tensor, whatever transforms are active around the op."""
-    return type(tensor) in _PLAIN_TYPES and not torch.jit.is_tracing()
+def has_values(tensor: Tensor) -> bool:
+    """Whether no graph is being recorded, and the tensor is neither fake nor on `meta`."""
+    if is_plain(tensor):
+        return True
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
+        return False
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def can_read_values(*tensors: Tensor) -> bool:
+    """Whether Python can branch on them, with no wait for a device and under no transform."""
+    return is_plain(*tensors) and tensors[0].is_cpu
 
 
 def is_under_transform(gradient: Tensor) -> bool:

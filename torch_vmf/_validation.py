@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ._geometry import broadcast_shape
 from ._ops.direction import Length
 from ._precision import FLOAT_DTYPES, cast, precise_dtype, result_dtype
-from ._torch_internals import all_true, is_fake, is_plain
+from ._torch_internals import all_true, has_values, is_plain
 from .constraints import sphere
 
 
@@ -187,14 +186,6 @@ def check_all(*checks: tuple[Tensor, str]) -> None:
     """Raise the message of the first condition that fails somewhere."""
     if not _all(torch.stack([all_true(condition) for condition, _ in checks])):
         raise ValueError(next(message for condition, message in checks if not _all(condition)))
-
-
-def has_values(tensor: Tensor) -> bool:
-    if is_plain(tensor):
-        return True
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode():
-        return False
-    return not (tensor.is_meta or is_fake(tensor))
 
 
 def _all(condition: Tensor) -> bool:

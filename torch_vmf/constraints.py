@@ -18,17 +18,16 @@ from torch.distributions import Transform, biject_to, transform_to
 from torch.distributions.constraints import Constraint, real_vector
 from torch.linalg import vector_norm
 
-from ._ops.limits import can_sync
+from ._geometry import unit
 from ._precision import (
     UNIT_LENGTH_TOLERANCE,
     cast,
     is_capturing,
     precise_dtype,
     result_dtype,
-    upcast,
 )
 from ._stop_gradient import stop_gradient
-from ._torch_internals import is_plain
+from ._torch_internals import can_read_values, is_plain
 
 __all__ = ["sphere"]
 
@@ -80,7 +79,7 @@ class _Normalize(_Storable):
 
     def _project(self, x: Tensor) -> Tensor:
         _dimension(x)
-        return cast(_apply_to_any(_direction, x, dims=(-1,)), x.dtype)
+        return cast(_apply_to_any(unit, x, dims=(-1,)), x.dtype)
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self._call(y)  # Never `y` itself, which `pyro.param` would then train in place.
@@ -102,12 +101,6 @@ class _NormalizeWithRadius(_Normalize):
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return cast(_apply_to_any(_log_length_density, x, dims=(-1,)), result_dtype(x.dtype))
-
-
-def _direction(x: Tensor) -> Tensor:
-    largest = vector_norm(x.detach(), math.inf, dim=-1, keepdim=True)
-    x = x / upcast(largest)  # so that no square overflows or underflows
-    return x / vector_norm(x, dim=-1, keepdim=True)
 
 
 def _log_length_density(x: Tensor) -> Tensor:
@@ -167,7 +160,7 @@ def _apply_to_any(function: Callable[[Tensor], Tensor], x: Tensor, dims: tuple[i
     largest = vector_norm(x.detach(), math.inf, dim=dims, keepdim=True)
     finite = largest < math.inf
     usable = finite & (largest > 0)
-    if can_sync(usable) and usable.all():
+    if can_read_values(usable) and usable.all():
         return function(x)
     result = function(torch.where(finite, x, 0).addcmul(~usable, _scattered_like(x)))
     return result.where(finite if result.dim() == x.dim() else finite.squeeze(dims), math.nan)

@@ -16,10 +16,10 @@ from ._ops.parameters import Polar
 from ._ops.power_divergence import power_kl
 from ._precision import cast, result_dtype, upcast
 from ._runtime.onnx import keeps_digits
-from ._symmetric import FromDirection
+from ._symmetric import DirectedDistribution
 
 
-class PowerSpherical(FromDirection):
+class PowerSpherical(DirectedDistribution):
     r"""The power spherical distribution on the unit vectors :math:`x` of :math:`d` dimensions.
 
     .. math:: p(x) = \frac{\Gamma(2a + \kappa)}{2^{2a + \kappa} \pi^a \Gamma(a + \kappa)}

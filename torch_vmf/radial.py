@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
@@ -10,13 +10,16 @@ from torch.distributions import constraints
 
 from . import _validation
 from ._angle.density import log_constant
-from ._base import BaseDistribution, SymmetricBase, without_gradients
+from ._base import BaseDistribution, without_gradients
 from ._geometry import expanded
 from ._ops.core import is_differentiated
 from ._ops.masking import nan_unless
 from ._ops.tails import formulas
 from ._precision import cast, precise_dtype, result_dtype
 from ._runtime.onnx import keeps_digits
+
+if TYPE_CHECKING:
+    from ._symmetric import SymmetricDistribution
 
 
 class AngularDistribution(BaseDistribution):
@@ -49,7 +52,7 @@ class AngularDistribution(BaseDistribution):
     _doublings: ClassVar[int]
     _sines: ClassVar[int]
 
-    def __init__(self, law: SymmetricBase) -> None:
+    def __init__(self, law: "SymmetricDistribution") -> None:
         self.law = law
         self._batch_shape, self._event_shape = law.batch_shape, torch.Size()
         self._validate_args = law._validate_args

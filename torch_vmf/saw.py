@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Generator, Tensor
@@ -13,10 +13,12 @@ from ._angle.quadrature.chunking import Scratch, in_chunks
 from ._angle.quadrature.profile import Profile, masked_profile, rows_of
 from ._captured import Detached
 from ._ops.core import is_differentiated
+from ._ops.parameters import Polar
 from ._precision import upcast
 from ._runtime.chunks import distinct
 from ._runtime.tables import along_nodes
 from ._symmetric import DirectedDistribution
+from ._torch_internals import has_values
 
 # Where validation looks: at even steps, and at ever finer ones towards the three cosines at which
 # mass can gather.
@@ -76,8 +78,13 @@ class Saw(DirectedDistribution):
         self._batch_shape = _validation.joint_shape(
             "loc and log_g's values", self._batch_shape, k.shape
         )
-        if self._validate_args and _validation.has_values(loc):
+        if self._validate_args and has_values(loc):
             _check(Profile(log_g, k))
+
+    @classmethod
+    def from_direction(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not implemented."""
+        raise NotImplementedError("Saw takes unit vectors: pass normalize(direction, dim=-1)")
 
     def __getitem__(self, index: Any) -> Self:
         one = torch.ones([1] * len(self._batch_shape), device=self._device)
@@ -109,7 +116,7 @@ class Saw(DirectedDistribution):
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         _validation.check_generator(generator, self._device)
         t = self._marginal(self._dtype).draw(shape, self._dtype, generator)
-        return self._place(t, "given", shape, generator)
+        return self._place(Polar(self._vector, t), "given", shape, generator)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         versine = self._versine(value, self._vector)

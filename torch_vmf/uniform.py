@@ -8,6 +8,7 @@ from . import _validation
 from ._angle import FamilyMarginal, Marginal, Moments
 from ._base import SphericalDistribution
 from ._geometry import first_axis
+from ._ops.parameters import Polar
 from ._ops.sample import draw
 from ._precision import precise_dtype
 from ._symmetric import SymmetricDistribution
@@ -65,7 +66,7 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         _validation.check_generator(generator, self.device)
         axis = first_axis(self.dim, self.dtype, self.device)
-        return draw(axis, axis.new_zeros(()), shape, generator)
+        return draw(Polar(axis, axis.new_zeros(())), shape, generator)
 
 
 register_kl(SphericalDistribution, SphericalUniform)(kl_to_uniform)

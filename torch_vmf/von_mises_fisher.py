@@ -18,14 +18,14 @@ from ._ops.multiply import multiply
 from ._ops.normalizer import terms
 from ._ops.overlap import Overlap
 from ._ops.overlap.formulas import MGF
-from ._ops.parameters import SMOOTH_BELOW, Natural, Polar, parameters
+from ._ops.parameters import SMOOTH_BELOW, Natural, Parameters, parameters
 from ._precision import cast, precise_dtype, result_dtype, upcast
-from ._symmetric import DirectedDistribution, FromDirection
+from ._symmetric import DirectedDistribution
 from .estimation import ArrayLike, Group, estimate_parameters
 from .uniform import SphericalUniform
 
 
-class VonMisesFisher(FromDirection):
+class VonMisesFisher(DirectedDistribution):
     r"""The von Mises-Fisher distribution on the unit vectors :math:`x` of :math:`d` dimensions.
 
     .. math:: p(x) = \frac{\kappa^{d/2-1}}{(2\pi)^{d/2} I_{d/2-1}(\kappa)} \exp(\kappa \mu \cdot x)
@@ -101,7 +101,7 @@ class VonMisesFisher(FromDirection):
     def loc(self) -> Tensor:
         """The mean directions (..., d). A `loc` given to the constructor comes back as it was."""
         # Dynamo cannot trace `super().loc`.
-        is_given = self._is_unit and self._concentration is not None
+        is_given = self._is_unit and not isinstance(self._parameters, Natural)
         return self._per_coordinate(self._vector) if is_given else self._axis()
 
     @property
@@ -168,7 +168,7 @@ class VonMisesFisher(FromDirection):
         return expanded(Overlap.apply(*self._parameters, v, None, MGF, dtype), shape)
 
     @property
-    def _parameters(self) -> Polar | Natural:
+    def _parameters(self) -> Parameters:
         return parameters(self._vector, self._concentration)
 
     @property

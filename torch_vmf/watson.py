@@ -11,20 +11,20 @@ from torch.distributions.constraints import Constraint, real
 from . import _validation, constraints
 from ._angle import AxialMarginal, Marginal, Moments
 from ._geometry import across, direction_or_zero, expanded
-from ._ops.limits import can_sync
 from ._ops.masking import nan_unless
 from ._ops.multiply import multiply
 from ._ops.normalizer import term, terms
 from ._ops.versine import versine
 from ._precision import cast, not_negative, precise_dtype, result_dtype, upcast, widened
 from ._runtime.onnx import keeps_digits
-from ._symmetric import FromDirection
+from ._symmetric import DirectedDistribution
+from ._torch_internals import can_read_values
 from .estimation.axis import Shape, fit_axis
 from .estimation.data import ArrayLike, as_points
 from .uniform import SphericalUniform
 
 
-class Watson(FromDirection):
+class Watson(DirectedDistribution):
     r"""The distribution of axes, for which x and -x are the same, with round contours.
 
     .. math:: p(x) = \frac{\exp(\kappa (\mu \cdot x)^2)}{{}_1F_1(1/2;\, d/2;\, \kappa)\; \omega_d}
@@ -72,7 +72,7 @@ class Watson(FromDirection):
     def mode(self) -> Tensor:
         """The unit vector along `loc`, or for a negative concentration one point of the girdle."""
         k = self._concentration
-        if can_sync(k) and ((k >= 0) & (k < math.inf)).all():
+        if can_read_values(k) and ((k >= 0) & (k < math.inf)).all():
             return self._axis()
         axis = direction_or_zero(self._vector)[0]
         farthest = torch.arange(self.dim, device=axis.device) == axis.abs().argmin(-1, keepdim=True)

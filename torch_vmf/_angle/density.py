@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._ops.families.common import log_sine_integral
-from .._ops.limits import can_sync
 from .._ops.multiply import multiply
 from .._stop_gradient import stop_gradient
+from .._torch_internals import can_read_values
 
 
 def y_limit(dtype: torch.dtype) -> float:
@@ -45,7 +45,7 @@ def overshoot(
 
     Its log is linear out there.
     """
-    if can_sync(y) and not (y.abs() > limit).any():
+    if can_read_values(y) and not (y.abs() > limit).any():
         return log_density(y), y.new_zeros(()).expand_as(y)
     inside, excess = y.clamp(-limit, limit), (y.abs() - limit).clamp(min=0)
     values = log_density(torch.stack([inside, inside - 1]))

@@ -1,6 +1,5 @@
-"""Running float64 numerics on the tensors of any device, in bounded memory."""
+"""Running float64 numerics on the tensors of any device."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +7,8 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .._geometry import broadcast_shape
 from .._precision import precise_dtype
 
-_SCRATCH_ENTRIES = 2**18  # in one temporary; a dozen complex ones take 48 MB
 _TWISTER_WORDS = slice(3, 3 + 624)  # where torch keeps the Mersenne twister in a CPU state
 
 
@@ -32,28 +29,6 @@ def seeded_generator(seed: Tensor) -> Generator:
         words[:] = np.random.PCG64(int(seed) % 2**64).random_raw(len(words)) >> np.uint64(32)
         generator.set_state(state)
     return generator
-
-
-def room(entries: int) -> int:
-    """How many rows to take at once, if each puts this many entries in a temporary."""
-    return max(1, _SCRATCH_ENTRIES // entries)
-
-
-def in_chunks(function: Callable[..., Any], entries: int, rank: int, *tensors: Tensor) -> Any:
-    """`function(*tensors)`, a few rows at a time. The axes before the last `rank` broadcast."""
-    batch = functools.reduce(broadcast_shape, [tensor.shape[:-rank] for tensor in tensors])
-    step = room(entries)
-    if batch.numel() <= step:
-        return function(*tensors)
-    rows = [tensor.expand(batch + tensor.shape[-rank:]).flatten(0, -rank - 1) for tensor in tensors]
-    outputs: list[Tensor] = []
-    for start in range(0, batch.numel(), step):
-        parts = function(*(tensor[start : start + step] for tensor in rows))
-        listed = [parts] if isinstance(parts, Tensor) else parts
-        outputs = outputs or [part.new_empty(batch + part.shape[1:]) for part in listed]
-        for output, part in zip(outputs, listed, strict=True):
-            output.flatten(0, len(batch) - 1)[start : start + step] = part
-    return outputs[0] if isinstance(parts, Tensor) else tuple(outputs)
 
 
 def _float64_device(like: Tensor) -> torch.device:

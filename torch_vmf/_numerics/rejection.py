@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .float64 import room
+from .._runtime.chunks import rows_per_chunk
 
 Proposal = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -19,8 +19,9 @@ def parameter_index(batch: torch.Size, shape: Sequence[int], device: torch.devic
 
 
 def chunks(index: Tensor, entries: int) -> Iterator[Tensor]:
-    """The positions in `index`, as many at a time as there is room for."""
-    return filter(len, torch.arange(len(index), device=index.device).split(room(entries)))
+    """The positions in `index`, in chunks, if each puts this many entries in a temporary."""
+    size = rows_per_chunk(16 * entries, index.device)
+    return filter(len, torch.arange(len(index), device=index.device).split(size))
 
 
 def first_accepted(propose: Proposal, index: Tensor, out: Tensor, entries: int = 0) -> Tensor:
@@ -32,6 +33,7 @@ def first_accepted(propose: Proposal, index: Tensor, out: Tensor, entries: int =
     that never pass are NaN.
     """
     entries = entries or out.shape[1:].numel()
+    most = rows_per_chunk(16 * entries, index.device)
     for pending in chunks(index, entries):
         tries, made = 1, 0
         while len(pending) and made < _MOST_PROPOSALS:
@@ -39,6 +41,6 @@ def first_accepted(propose: Proposal, index: Tensor, out: Tensor, entries: int =
             served, counts = (accepted // tries).unique_consecutive(return_counts=True)
             out[pending[served]] = points[counts.cumsum(0) - counts]
             pending = pending[torch.ones_like(pending, dtype=torch.bool).index_fill_(0, served, 0)]
-            tries, made = min(2 * tries, room(entries) // max(1, len(pending))), made + tries
+            tries, made = min(2 * tries, most // max(1, len(pending))), made + tries
         out.index_fill_(0, pending, math.nan)
     return out

@@ -6,14 +6,17 @@ transforms accept, and then through a registered torch op, which a tracer record
 op has the same derivative rule, so a graph that holds it trains as the eager code does.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, ClassVar, TypeAlias, dataclass_transform, get_args
 
 import torch
 from torch import Generator, Tensor, is_grad_enabled
 from torch.autograd import Function, forward_ad
 from torch.overrides import handle_torch_function, has_torch_function
 
+from .._geometry import broadcast_shape
 from .._precision import upcast
 from .._runtime import onnx
 from .._runtime.backends import chosen, use_backend
@@ -25,15 +28,31 @@ from .._torch_internals import (
     plain_apply,
 )
 from . import batching
-from .registry import FUNCTIONS
 
 _library = torch.library.Library("torch_vmf", "FRAGMENT")
 
 Gradients = Sequence[Tensor | None]
+Needs = Sequence[bool]
+
+# The kinds of tensor that ops take, with their event ranks. The axes before those are batch axes,
+# which broadcast and come first in every output.
+Scalars: TypeAlias = Annotated[Tensor, 0]
+Vectors: TypeAlias = Annotated[Tensor, 1]
+Matrices: TypeAlias = Annotated[Tensor, 2]
+
+_SCHEMA_TYPES = {torch.dtype: "ScalarType", Sequence[int]: "int[]"}
+
+# Each op's Function by name, since Dynamo can pass a name but not a class.
+FUNCTIONS: dict[str, type[Function]] = {}
 
 
+@dataclass_transform(eq_default=False)
 class Op:
-    """A function of some tensors and then of constants. Subclass it, and call `apply`.
+    """One call of a function. Subclass it, declare the arguments as fields, and call `apply`.
+
+    Tensors come first, and may be optional. In a random op the last of them is `seed`, from
+    `new_seed`, and a generator comes next. Exported programs hold the class's keyword `name` and
+    its fields, so neither changes without an entry in `_migrations`. A base class has no name.
 
     An op with a `pullback` has one differentiable result. `forward` may return further tensors
     after it, which only the pullback gets. Forward mode is the pullback's transpose, and higher
@@ -41,58 +60,49 @@ class Op:
     if their derivative is asked for.
 
     Attributes:
-        name: in `torch.ops.torch_vmf`. Exported programs hold it, so it never changes.
-        schema: the arguments and outputs in torch's notation, as in "(Tensor x, int n) -> Tensor".
-        event_ranks: for each tensor, how many of its last axes are not batch axes. Batch axes
-            broadcast, and come first in every output. A tensor may be None.
-        is_random: whether the last tensor is a seed from `new_seed`, with an event rank of 0. If
-            the op takes a generator, that comes next.
+        outputs: how many tensors `forward` returns, or None for a list of any length.
         waits: whether `forward` waits for the device, which keeps it out of CUDA graphs.
         keeps_result: whether the pullback gets the result, before the further outputs.
         no_derivative: the message of an op without a pullback.
     """
 
-    name: ClassVar[str]
-    schema: ClassVar[str]
-    event_ranks: ClassVar[tuple[int, ...]]
-    is_random: ClassVar[bool] = False
+    outputs: ClassVar[int | None] = 1
     waits: ClassVar[bool] = False
     keeps_result: ClassVar[bool] = False
     no_derivative: ClassVar[str] = "torch_vmf has no derivative of this order"
 
     registered: ClassVar[Callable[..., Any]]
+    event_ranks: ClassVar[tuple[int, ...]]
+    _name: ClassVar[str]
+    _is_random: ClassVar[bool]
     _apply_eagerly: ClassVar[Callable[..., Any]]
     _tensors: ClassVar[int]
     _hides_outputs: ClassVar[bool]
 
-    @staticmethod
-    def forward(*args: Any, **_: Any) -> Any:
+    def forward(self) -> Any:
         """The outputs for plain tensors: new, contiguous tensors."""
         raise NotImplementedError
 
-    @classmethod
-    def fake(cls, *args: Any, **_: Any) -> Any:
+    def fake(self) -> Any:
         """Empty outputs. A `forward` in plain torch that reads no values serves as its own."""
-        return cls.forward(*args)
+        return self.forward()
+
+    def pullback(self, grad: Tensor, needs: Needs, *outputs: Any, **_: Any) -> Gradients:
+        """The gradients of the leading arguments, of which `needs` says which are wanted.
+
+        Autograd sums them over broadcast axes, and casts them.
+        """
+        raise NotImplementedError(self.no_derivative)
+
+    def fused_pullback(self, grad: Tensor, needs: Needs, *outputs: Any, **_: Any) -> Gradients:
+        """`pullback` where it will not be differentiated, so it may use ops that cannot be."""
+        return self.pullback(grad, needs, *outputs)
 
     @classmethod
     def vmap(cls, info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         """Torch's kind of vmap rule. By default, vmap's axis becomes the first batch axis."""
-        rule = batching.map_random if cls.is_random else batching.map_batch
+        rule = batching.map_random if cls._is_random else batching.map_batch
         return rule(cls.registered, cls.event_ranks, info.batch_size, axes, args)
-
-    @classmethod
-    def pullback(cls, *args: Any, **_: Any) -> Gradients:
-        """From `(grad, needs, *arguments, *outputs)`, the gradients of the leading arguments.
-
-        `needs` says which are wanted. Autograd sums them over broadcast axes, and casts them.
-        """
-        raise NotImplementedError(cls.no_derivative)
-
-    @classmethod
-    def fused_pullback(cls, *args: Any, **_: Any) -> Gradients:
-        """`pullback` where it will not be differentiated, so it may use ops that cannot be."""
-        return cls.pullback(*args)
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
@@ -102,27 +112,69 @@ class Op:
                 for tensor in tensors:
                     if tensor is not None and tensor.requires_grad:
                         return cls._apply_eagerly(*args)
-            outputs = cls.forward(*args)
+            outputs = cls(*args).forward()
         elif torch.compiler.is_dynamo_compiling():
             from .dynamo import apply_opaquely
 
-            outputs = apply_opaquely(cls.name, *args)
+            outputs = apply_opaquely(cls._name, *args)
         elif torch.onnx.is_in_onnx_export():
-            outputs = onnx.trace(cls.forward, *args)
+            outputs = onnx.trace(lambda *args: cls(*args).forward(), *args)
         elif has_torch_function(tensors):
             # A wrapper subclass, such as Pyro's ProvenanceTensor, would lose a Function's graph.
             return handle_torch_function(cls.apply, tensors, *args)
         else:
-            outputs = FUNCTIONS[cls.name].apply(*args)
+            outputs = FUNCTIONS[cls._name].apply(*args)
         return outputs[0] if cls._hides_outputs else outputs
 
-    def __init_subclass__(cls) -> None:
-        has_pullback = getattr(cls.pullback, "__func__", None) is not vars(Op)["pullback"].__func__
-        cls._tensors = len(cls.event_ranks)
-        cls._hides_outputs = has_pullback and "," in cls.schema.partition("->")[2]
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return tuple(vars(self).values())
+
+    def batch_shape(self) -> torch.Size:
+        pairs = zip(self.arguments, self.event_ranks, strict=False)
+        shapes = [t.shape[: t.dim() - rank] for t, rank in pairs if t is not None]
+        return functools.reduce(broadcast_shape, shapes)
+
+    def empty(self, *event_shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """An output for `fake`, by default in the dtype of the first tensor."""
+        return self.arguments[0].new_empty((*self.batch_shape(), *event_shape), dtype=dtype)
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        record: Any = dataclass(eq=False)(cls)
+        declared = {field.name: field.type for field in fields(record)}
+        if name is None:
+            return
+        types, ranks = zip(*map(_schema_type, declared.values()), strict=True)
+        cls.event_ranks = tuple(rank for rank in ranks if rank is not None)
+        cls._name, cls._tensors, cls._is_random = name, len(cls.event_ranks), "seed" in declared
+        cls._hides_outputs = cls.pullback is not Op.pullback and cls.outputs != 1
+        arguments = ", ".join(map("{} {}".format, types, declared))
+        returns = f"({', '.join(['Tensor'] * cls.outputs)})" if cls.outputs else "Tensor[]"
         eager, general = _functions(cls)
-        cls.registered = _register(cls, general)
-        cls._apply_eagerly, FUNCTIONS[cls.name] = plain_apply(eager), general
+        cls.registered = _register(cls, f"({arguments}) -> {returns}", general)
+        cls._apply_eagerly, FUNCTIONS[name] = plain_apply(eager), general
+
+
+def _schema_type(kind: Any) -> tuple[str, int | None]:
+    """A field's type in torch's notation and, for a tensor, its event rank."""
+    if type(None) in get_args(kind):
+        name, rank = _schema_type(get_args(kind)[0])
+        return name + "?", rank
+    if get_args(kind)[:1] == (Tensor,):
+        return "Tensor", get_args(kind)[1]
+    return _SCHEMA_TYPES.get(kind, kind.__name__), None
+
+
+class KnownValue(Op):
+    """Makes its second tensor, a value that is already known, a function of the first.
+
+    A subclass gives the derivative, as its `pullback`.
+    """
+
+    def forward(self) -> Tensor:
+        value, rank = self.arguments[1], self.event_ranks[1]
+        shape = *self.batch_shape(), *value.shape[value.dim() - rank :]
+        return value.expand(shape).clone(memory_format=torch.contiguous_format)
 
 
 def is_differentiated(*tensors: Tensor | None) -> bool:
@@ -153,7 +205,7 @@ def scale_gradient(grad: Tensor, derivative: Tensor) -> Tensor:
 
 
 def pullback_of(
-    function: Callable[..., Tensor], grad: Tensor, needs: Sequence[bool], args: Sequence[Any]
+    function: Callable[..., Tensor], grad: Tensor, needs: Needs, args: Sequence[Any]
 ) -> Gradients:
     """A pullback by differentiating `function(*args)`, which can be differentiated again."""
     wanted = [place for place, need in enumerate(needs) if need]
@@ -174,10 +226,10 @@ def pullback_of(
     return [grads.get(place) for place in range(len(needs))]
 
 
-def _register(op: type[Op], general: type[Function]) -> Any:
+def _register(op: type[Op], schema: str, general: type[Function]) -> Any:
     """Define the torch op. A name that is taken raises."""
-    name, tags = op.name, [torch.Tag.nondeterministic_seeded] * op.is_random
-    _library.define(name + op.schema, tags=tags + [torch.Tag.cudagraph_unsafe] * op.waits)
+    name, tags = op._name, [torch.Tag.nondeterministic_seeded] * op._is_random
+    _library.define(name + schema, tags=tags + [torch.Tag.cudagraph_unsafe] * op.waits)
     registered = getattr(torch.ops.torch_vmf, name).default
 
     def autograd_kernel(*args: Any) -> Any:
@@ -192,11 +244,11 @@ def _register(op: type[Op], general: type[Function]) -> Any:
 
     def kernel(*args: Any) -> Any:
         """Forward mode refuses an output that is a view."""
-        output = op.forward(*args)
+        output = op(*args).forward()
         return output.detach() if isinstance(output, Tensor) else [t.detach() for t in output]
 
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(registered, op.fake, lib=_library)
+    torch.library.register_fake(registered, lambda *args: op(*args).fake(), lib=_library)
     torch.library.register_vmap(registered, op.vmap, lib=_library)
     if below_autograd is None:
         setup = general.setup_context
@@ -217,7 +269,7 @@ def _functions(op: type[Op]) -> tuple[type[Function], type[Function]]:
         return saved
 
     def eager_forward(ctx: Any, *args: Any) -> Any:
-        output = op.forward(*args)
+        output = op(*args).forward()
         save(ctx, args, output)
         return output[0] if hides_outputs else output
 
@@ -233,8 +285,8 @@ def _functions(op: type[Op]) -> tuple[type[Function], type[Function]]:
         if grad.layout is not torch.strided:
             grad = grad.to_dense()
         general = is_grad_enabled() or is_under_transform(grad)
-        pullback = op.pullback if general else op.fused_pullback
-        grads = pullback(grad, needs, *saved[:count], *ctx.constants, *saved[count:])
+        call = op(*saved[:count], *ctx.constants)
+        grads = (call.pullback if general else call.fused_pullback)(grad, needs, *saved[count:])
         return *grads, *[None] * (len(needs) - len(grads))
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -251,7 +303,7 @@ def _functions(op: type[Op]) -> tuple[type[Function], type[Function]]:
         shape, dtype, device = ctx.result
 
         def linear(grad: Tensor) -> list[Tensor]:
-            grads: Any = op.pullback(grad, needs, *saved[:count], *ctx.constants, *saved[count:])
+            grads: Any = op(*saved[:count], *ctx.constants).pullback(grad, needs, *saved[count:])
             wanted = [grad for grad, need in zip(grads, needs, strict=False) if need]
             return [g.sum_to_size(t.shape).to(t.dtype) for g, t in zip(wanted, given, strict=True)]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .registry import FUNCTIONS
+from .core import FUNCTIONS
 
 
 @torch.compiler.allow_in_graph

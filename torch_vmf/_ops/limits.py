@@ -1,18 +1,19 @@
 """The one way to say that a derivative is unknown."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .._torch_internals import is_plain
-from .core import Gradients, Op, is_differentiated, scale_gradient
-
-
-def can_sync(*tensors: Tensor) -> bool:
-    """Whether Python can branch on these values with no wait for a device or broken trace."""
-    return is_plain(*tensors) and tensors[0].is_cpu
+from .._torch_internals import can_read_values
+from .core import (
+    Gradients,
+    Needs,
+    Op,
+    Scalars,
+    is_differentiated,
+    scale_gradient,
+)
 
 
 def limit_derivatives(tensor: Tensor, orders: int | Tensor, message: str) -> Tensor:
@@ -28,31 +29,29 @@ def limit_derivatives(tensor: Tensor, orders: int | Tensor, message: str) -> Ten
     return Limit.apply(tensor, None, orders, message)
 
 
-class Limit(Op):
-    name = "limits_Limit"
-    schema = "(Tensor tensor, Tensor? own_orders, int orders, str message) -> Tensor"
-    event_ranks = 0, 0
+class Limit(Op, name="Limit"):
+    tensor: Scalars
+    entry_orders: Scalars | None
+    orders: int
+    message: str
 
-    @staticmethod
-    def forward(tensor: Tensor, own_orders: Tensor | None, orders: int, message: str) -> Tensor:
-        if own_orders is not None:
-            tensor = torch.broadcast_tensors(tensor, own_orders)[0]
-        return tensor.clone(memory_format=torch.contiguous_format)
+    def forward(self) -> Tensor:
+        return self.tensor.expand(self.batch_shape()).clone(memory_format=torch.contiguous_format)
 
-    @staticmethod
-    def pullback(
-        grad: Tensor,
-        needs: Sequence[bool],
-        tensor: Tensor,
-        own_orders: Tensor | None,
-        orders: int,
-        message: str,
-    ) -> Gradients:
-        left = orders if own_orders is None else own_orders
-        if left < 1 if isinstance(left, int) else can_sync(left) and (left < 1).any():
-            raise NotImplementedError(message)
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        left = self.orders if self.entry_orders is None else self.entry_orders
+        if left < 1 if isinstance(left, int) else can_read_values(left) and (left < 1).any():
+            raise NotImplementedError(self.message)
         if isinstance(left, Tensor):
             grad = scale_gradient(grad, torch.where(left < 1, math.nan, 1.0))
-        if is_differentiated(tensor):  # This ties the gradient to a node with one order less.
-            grad = grad * (1 + 0 * limit_derivatives(tensor, left - 1, message).nan_to_num(0, 0, 0))
-        return (grad,)
+        return (_tied(grad, limit_derivatives(self.tensor, left - 1, self.message)),)
+
+
+def forbid_derivative(value: Tensor, of: Tensor, message: str) -> Tensor:
+    """The same values, whose derivative in `of` raises `message`. The two broadcast."""
+    return _tied(value, limit_derivatives(of, 0, message))
+
+
+def _tied(value: Tensor, other: Tensor) -> Tensor:
+    """As a factor, `other` is also reached by the derivatives of a gradient's transpose."""
+    return value * (1 + 0 * other.nan_to_num(0, 0, 0)) if is_differentiated(other) else value

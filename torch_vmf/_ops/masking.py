@@ -5,7 +5,6 @@ harmless ones on the way in, and their results become NaN on the way out.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +12,8 @@ from torch import Tensor
 
 from .._geometry import row_dot
 from .._precision import least_square
-from .core import Gradients, Op, scale_gradient
-from .limits import can_sync
+from .._torch_internals import can_read_values
+from .core import Gradients, Needs, Op, Scalars, scale_gradient
 
 
 class Masked(NamedTuple):
@@ -26,13 +25,13 @@ class Masked(NamedTuple):
 
 def finite_rows(rows: Tensor, event_rank: int) -> Masked:
     """A row, which spans the last `event_rank` axes, is bad unless all of it is finite."""
-    if can_sync(rows) and rows.detach().sum().isfinite():
+    if can_read_values(rows) and rows.detach().sum().isfinite():
         return Masked(rows, None)
     return Masked(rows.nan_to_num(0, 0, 0), rows.isfinite().flatten(-event_rank).all(-1))
 
 
 def replace_rows(rows: Tensor, is_valid: Tensor, event_rank: int, fill: float) -> Masked:
-    if can_sync(is_valid) and is_valid.all():
+    if can_read_values(is_valid) and is_valid.all():
         return Masked(rows, None)
     return Masked(rows.where(is_valid[(..., *[None] * event_rank)], fill), is_valid)
 
@@ -61,17 +60,12 @@ def nan_unless(result: Tensor, *masks: Tensor | None, event_rank: int = 0) -> Te
     return result if mask is None else NanUnless.apply(result, mask[(..., *[None] * event_rank)])
 
 
-class NanUnless(Op):
-    name = "masking_NanUnless"
-    schema = "(Tensor result, Tensor is_valid) -> Tensor"
-    event_ranks = 0, 0
+class NanUnless(Op, name="masking_NanUnless"):
+    result: Scalars
+    is_valid: Scalars
 
-    @staticmethod
-    def forward(result: Tensor, is_valid: Tensor) -> Tensor:
-        return result.where(is_valid, math.nan).contiguous()
+    def forward(self) -> Tensor:
+        return self.result.where(self.is_valid, math.nan).contiguous()
 
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], result: Tensor, is_valid: Tensor
-    ) -> Gradients:
-        return (scale_gradient(grad, torch.where(is_valid, 1.0, math.nan)),)
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        return (scale_gradient(grad, torch.where(self.is_valid, 1.0, math.nan)),)

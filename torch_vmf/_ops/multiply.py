@@ -4,14 +4,12 @@ A padded row has no direction, so its values are NaN. When a loss drops that row
 product would still send 0 * NaN to every parameter that the rows share.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from .._runtime.primitives import Real, where
-from .core import Gradients, Op, is_differentiated, scale_gradient
-from .limits import can_sync
+from .._torch_internals import can_read_values
+from .core import Gradients, Needs, Op, Scalars, is_differentiated, scale_gradient
 
 
 def multiply(first: Tensor, second: Tensor) -> Tensor:
@@ -21,7 +19,7 @@ def multiply(first: Tensor, second: Tensor) -> Tensor:
 def fused_scale_gradient(grad: Tensor, derivative: Tensor) -> Tensor:
     """`scale_gradient` in fewer steps, where it will not be differentiated."""
     product = grad * derivative
-    if can_sync(product) and product.equal(product):  # It holds no NaN.
+    if can_read_values(product) and product.equal(product):  # It holds no NaN.
         return product
     return product.masked_fill(grad.logical_not(), 0)
 
@@ -31,19 +29,16 @@ def scaled(grad: Real, derivative: Real) -> Real:
     return where(grad == 0, 0.0, grad * derivative)
 
 
-class Multiply(Op):
-    name = "multiply_Multiply"
-    schema = "(Tensor first, Tensor second) -> Tensor"
-    event_ranks = 0, 0
+class Multiply(Op, name="multiply_Multiply"):
+    first: Scalars
+    second: Scalars
 
-    @staticmethod
-    def forward(first: Tensor, second: Tensor) -> Tensor:
-        dtype = torch.promote_types(first.dtype, second.dtype)  # whatever their ranks
-        return (first.to(dtype) * second.to(dtype)).contiguous()
+    def forward(self) -> Tensor:
+        dtype = torch.promote_types(self.first.dtype, self.second.dtype)  # whatever their ranks
+        return (self.first.to(dtype) * self.second.to(dtype)).contiguous()
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], first: Tensor, second: Tensor) -> Gradients:
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
         return (
-            scale_gradient(grad, second) if needs[0] else None,
-            scale_gradient(grad, first) if needs[1] else None,
+            scale_gradient(grad, self.second) if needs[0] else None,
+            scale_gradient(grad, self.first) if needs[1] else None,
         )

@@ -24,6 +24,10 @@ class Polar(NamedTuple):
     vector: Tensor
     k: Tensor
 
+    def rows(self) -> torch.Size:
+        """The shape of the concentrations."""
+        return self.k.shape
+
     def concentration(self) -> Tensor:
         return self.k
 
@@ -48,6 +52,9 @@ class Natural(NamedTuple):
 
     vector: Tensor
     k: None = None
+
+    def rows(self) -> torch.Size:
+        return self.vector.shape[:-1]
 
     def concentration(self) -> Tensor:
         return Length.apply(self.vector)
@@ -74,7 +81,10 @@ class Natural(NamedTuple):
         return Scale.apply(self.vector.to(dtype), self.term("a_over_k"), False)
 
 
-def parameters(vector: Tensor, k: Tensor | None) -> Polar | Natural:
+Parameters = Polar | Natural
+
+
+def parameters(vector: Tensor, k: Tensor | None) -> Parameters:
     """As ops and laws store them: without `k`, the vector is natural."""
     return Natural(vector) if k is None else Polar(vector, k)
 

@@ -5,10 +5,10 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch.autograd.grad_mode import set_multithreading_enabled
 from .._precision import in_own_thread, is_capturing
 
 Backend = Literal["auto", "portable", "numba", "triton"]
+F = TypeVar("F", bound=Callable[..., Any])
 
 _FILES = {"portable": "portable", "numba": "cpu", "triton": "cuda"}
 
@@ -60,17 +61,30 @@ def use_backend(name: Backend) -> Iterator[None]:
         chosen.reset(token)
 
 
-def dispatch(package: str, function: str, like: Tensor, *args: Any) -> Any:
-    """Call a function of an op's package, on the back end that serves the tensor `like`."""
-    backend = backend_for(like)
-    try:
-        return getattr(_load(package, backend), function)(*args)
-    except KernelError as error:
-        if chosen.get() != "auto" or backend == "portable":
-            raise
-        result = getattr(_load(package, "portable"), function)(*args)  # This blames bad input.
-        _fall_back(like.device, str(error))
-        return result
+def with_kernels(*backends: str, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
+    """Decorates a function in plain torch, whose namesakes serve these back ends.
+
+    They are in `<its module>_<back end>`, which is imported on first use. The device of the first
+    argument chooses. Where `when(*arguments)` is false, plain torch serves on every back end.
+    """
+
+    def decorate(portable: Any) -> Any:
+        @functools.wraps(portable)
+        def dispatch(*args: Any) -> Any:
+            if (when and not when(*args)) or (backend := backend_for(args[0])) not in backends:
+                return portable(*args)
+            try:
+                return _load(portable, backend)(*args)
+            except KernelError as error:
+                if chosen.get() != "auto":
+                    raise
+                result = portable(*args)  # If this fails too, the input is to blame.
+                _fall_back(args[0].device, str(error))
+                return result
+
+        return dispatch
+
+    return decorate
 
 
 def backend_for(tensor: Tensor) -> str:
@@ -146,11 +160,12 @@ def _obstacle_to_triton(device: torch.device) -> str | None:
 
 
 @functools.cache
-def _load(package: str, backend: str) -> Any:
+def _load(portable: Any, backend: str) -> Any:
     with compiling, reporting(backend, "could not be imported"):
         if backend == "numba" and importlib.import_module("numba").config.DISABLE_JIT:
             raise ImportError("NUMBA_DISABLE_JIT is set")
-        return importlib.import_module(f"{package}.{_FILES[backend]}")
+        module = importlib.import_module(portable.__module__.replace("portable", _FILES[backend]))
+        return getattr(module, portable.__name__)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .._precision import constant
-from .._torch_internals import is_plain
+from .._torch_internals import can_read_values
 from .tables import Table, along_nodes, powers
 
 Real = Any  # a tensor, SIMD lanes on the CPU, or a block in Triton
@@ -77,7 +77,7 @@ def by_precision(model: Real, single: float, double: float) -> Real:
 
 def any_true(mask: Real) -> bool:
     """True also where looking would mean waiting for a device, so loops need a limit."""
-    return not (is_plain(mask) and mask.is_cpu) or bool(mask.any())
+    return not can_read_values(mask) or bool(mask.any())
 
 
 def entry(table: Table, index: int) -> Real:

@@ -9,7 +9,7 @@ from .._geometry import unit, with_rank
 from .._numerics.float64 import in_float64
 from .._numerics.roots import find_root
 from .._ops.fit_natural import FitNatural
-from .._ops.limits import limit_derivatives
+from .._ops.limits import forbid_derivative
 from .._ops.normalizer import term, terms
 from .._sparse import SparseRows
 from .._stop_gradient import stop_gradient
@@ -54,8 +54,8 @@ def fit_axis(x: Points, weights: ArrayLike | None, shape: Shape) -> tuple[Tensor
         axis, k = normal.where(is_girdle[..., None], axis), negative.where(is_girdle, k)
 
     axis = axis * axis.gather(-1, axis.abs().argmax(-1, keepdim=True)).sign()
-    zero = 0 * limit_derivatives(matrix[..., 0, 0], 0, FitNatural.no_derivative)
-    return axis + zero[..., None], k + zero
+    source, message = matrix[..., 0, :1], FitNatural.no_derivative
+    return forbid_derivative(axis, source, message), forbid_derivative(k, source[..., 0], message)
 
 
 def _principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import _validation
 from .._ops.resultant import Chunk, lengths
 from .._precision import UNIT_LENGTH_TOLERANCE, precise_dtype
+from .._runtime.chunks import rows_per_chunk
 from .._sparse import SparseRows, is_sparse
 from .._stop_gradient import stop_gradient
 from .ranks import Ranks
@@ -79,7 +80,7 @@ def as_rows(data: ArrayLike, device: torch.device | None = None) -> Points:
     else:
         array = data if _is_pandas(data) and not _is_one_array(data) else _as_array("x", data)
         x = ArrayRows(array, as_tensor("x", _first_rows(array)).dtype)
-        if len(x.shape) < 2 or x.shape.numel() <= _CPU_CHUNK:
+        if len(x.shape) < 2 or x.shape.numel() <= rows_per_chunk(4, x.device):
             x = as_tensor("x", array)
         elif isinstance(array, np.ndarray) and _is_shareable(array) and device in (None, x.device):
             x = _share(array)
@@ -170,14 +171,9 @@ def refuse(bad: Tensor, message: str) -> None:
         raise ValueError(message + (f" (at batch index {index})" if index else ""))
 
 
-_CPU_CHUNK = 2**20  # numbers that stay in a CPU's cache
-_DEVICE_CHUNK = 2**25  # numbers that are enough to keep an accelerator busy
-
-
 def chunk_rows(device: torch.device, *row_shape: int) -> int:
     """How many rows of this shape make a chunk."""
-    elements = _CPU_CHUNK if device.type == "cpu" else _DEVICE_CHUNK
-    return max(1, elements // (math.prod(row_shape) + 32))  # Each row has some scalars too.
+    return rows_per_chunk(4 * (math.prod(row_shape) + 32), device)  # Each has some scalars too.
 
 
 def row_size(x: Points) -> int:

@@ -1,13 +1,12 @@
 """The concentration at which a von Mises-Fisher distribution's mean has a given length."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._numerics.roots import find_root
-from .._ops.core import Gradients, Op, scale_gradient
+from .._ops.core import Gradients, KnownValue, Needs, Scalars, scale_gradient
 from .._ops.normalizer import term, terms
 from .._stop_gradient import stop_gradient
 
@@ -35,20 +34,13 @@ def solve_concentration(dim: int, ratio: Tensor, gap: Tensor) -> Tensor:
     return InverseRatio.apply(target, find_root(newton, k, _NEWTON_STEPS), dim)
 
 
-class InverseRatio(Op):
+class InverseRatio(KnownValue, name="estimation_inverse_ratio_InverseRatio"):
     """A root that has been found, with the inverse function's derivative 1 / A'."""
 
-    name = "estimation_inverse_ratio_InverseRatio"
-    schema = "(Tensor ratio, Tensor root, int dim) -> Tensor"
-    event_ranks = 0, 0
+    ratio: Scalars
+    root: Scalars
+    dim: int
     keeps_result = True
 
-    @staticmethod
-    def forward(ratio: Tensor, root: Tensor, dim: int) -> Tensor:
-        return root.clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], ratio: Tensor, root: Tensor, dim: int, k: Tensor
-    ) -> Gradients:
-        return (scale_gradient(grad, 1 / term("variance", k, dim)),)
+    def pullback(self, grad: Tensor, needs: Needs, k: Tensor) -> Gradients:
+        return (scale_gradient(grad, 1 / term("variance", k, self.dim)),)

@@ -17,6 +17,7 @@ from .._ops.masking import Masked, replace_rows
 from .._ops.nearest import nearest
 from .._precision import result_dtype, upcast
 from .._stop_gradient import stop_gradient
+from .._torch_internals import has_values
 from ..estimation.data import ArrayLike, as_tensor
 from ..estimation.scatter import weight_shares
 from .constraints import _Frames
@@ -124,7 +125,7 @@ def check_matrices(name: str, matrices: Any) -> None:
 
 
 def check_support(name: str, matrices: Tensor, support: _Frames) -> None:
-    if _validation.has_values(matrices):
+    if has_values(matrices):
         message = (
             f"{name} must hold {support.name}, which have {support.definition}. torch.distributions"
             f".transform_to(torch_vmf.matrix.constraints.{support.name}) finds the nearest ones."

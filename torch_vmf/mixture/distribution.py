@@ -14,12 +14,13 @@ from .._base import SphericalDistribution
 from .._geometry import expanded, unit, with_rank
 from .._ops.core import draw_uniform, is_differentiated
 from .._ops.normalizer import term
+from .._ops.parameters import Polar
 from .._ops.resultant import Chunk, lengths, project, upcast_rows
 from .._ops.sample import draw
 from .._precision import result_dtype, upcast
 from .._runtime.chunks import chunks as batch_chunks
 from .._sparse import SparseRows, is_sparse
-from .._torch_internals import is_plain
+from .._torch_internals import has_values, is_plain
 from ..estimation.data import (
     ArrayLike,
     Points,
@@ -259,7 +260,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         rows = torch.arange(math.prod(loc.shape[:-1]), device=k.device).view(loc.shape[:-1])
         rows = rows.expand(self._component_shape).reshape(members, count)[member, chosen]
         loc = loc.flatten(0, -2)[rows]
-        return draw(loc.reshape(*shape, self.dim), k.reshape(shape), shape, generator)
+        return draw(Polar(loc.reshape(*shape, self.dim), k.reshape(shape)), shape, generator)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         return _over_components(self._log_joint(value, offset), Tensor.logsumexp)
@@ -290,7 +291,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         shape = self._joint_batch(x.shape[1:-1]) + self._logits.shape[-1:]
         law = self._widened()  # once, or each chunk's gradient would be rounded on its own
         for rows, chunk in chunks(x, shape.numel()):
-            if (always_check or self._validate_args) and _validation.has_values(self._logits):
+            if (always_check or self._validate_args) and has_values(self._logits):
                 check_lengths(chunk, _rough_lengths(chunk.detach()), rows.start)
             if isinstance(chunk, SparseRows):
                 joint = law._sparse_log_joint(chunk)

@@ -12,9 +12,9 @@ from torch import Generator, Tensor
 
 from ..._geometry import broadcast_shape
 from ..._ops.core import draw_uniform
-from ..._ops.limits import can_sync
 from ..._ops.masking import nan_unless, replace_rows
 from ..._precision import upcast
+from ..._torch_internals import can_read_values
 from ..marginal import Marginal, Moments
 from . import chebyshev, moments
 from .chunking import Scratch, in_chunks
@@ -143,7 +143,7 @@ class TabulatedMarginal(Marginal):
         def evaluate(profile: Profile, values: Tensor, *fields: Tensor) -> Tensor:
             table = Table(profile, self.dim, relative_tails, Partition(*fields))
             result, is_resolved = method(table, values), table.partition.is_resolved
-            if profile.is_valid is None and can_sync(is_resolved) and is_resolved.all():
+            if profile.is_valid is None and can_read_values(is_resolved) and is_resolved.all():
                 return result
             return nan_unless(result, profile.is_valid, is_resolved)
 

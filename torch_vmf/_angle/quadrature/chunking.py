@@ -15,12 +15,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ..._ops.core import is_differentiated
+from ..._runtime.chunks import rows_per_chunk
 from ..._runtime.tables import along_nodes
 from ..._torch_internals import is_plain
 from .profile import LogG, Profile
 
-# Every chunk repeats some hundreds of small ops, which cost most where each is a launch.
-_CPU_BYTES, _DEVICE_BYTES = 2**25, 2**27
+_LEAST_BYTES = 2**25  # Every chunk repeats some hundreds of small ops.
 _TRIAL_COSINES = -0.9, -0.3, 0.1, 0.6, 0.9, 1.0
 _CASTS = Tensor.to, Tensor.type_as  # They read no values of a second tensor.
 
@@ -46,7 +46,7 @@ def in_chunks(
     if not is_plain(profile.k, values):
         return function(profile, values, *tables)
     for_rows, for_values = profile.k.numel() * scratch.per_row, values.numel() * scratch.per_value
-    share = (_CPU_BYTES if values.is_cpu else _DEVICE_BYTES) / max(1, for_rows + for_values)
+    share = rows_per_chunk(1, values.device, _LEAST_BYTES) / max(1, for_rows + for_values)
     if share >= 1:
         return function(profile, values, *tables)
 

@@ -1,19 +1,18 @@
 """Draws of y by inversion. Unlike quantiles, they need only absolute accuracy in the mass."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._numerics.roots import find_root
-from ..._ops.core import Op
-from ..._ops.limits import can_sync
+from ..._ops.core import Scalars
 from ..._runtime.tables import along_nodes
 from ..._stop_gradient import stop_gradient
+from ..._torch_internals import can_read_values
 from ..density import log_uniform
 from . import chebyshev
-from .lookup import map_as_rows, search
+from .lookup import RowsLastOp, search
 from .quantile import implicit
 from .table import Table
 
@@ -61,15 +60,14 @@ def _invert_series(table: Table, u: Tensor) -> Tensor:
     return start.lerp(end, InvertSeries.apply(density, share[None])[0]).nan_to_num()
 
 
-class InvertSeries(Op):
+class InvertSeries(RowsLastOp, name="_angle_quadrature_draws_InvertSeries"):
     """The point in [0, 1] with this share of the mass below it, from the density at the nodes."""
 
-    name = "_angle_quadrature_draws_InvertSeries"
-    schema = "(Tensor density, Tensor share) -> Tensor"
-    event_ranks = 0, 0
+    density: Scalars
+    share: Scalars
 
-    @staticmethod
-    def forward(density: Tensor, share: Tensor) -> Tensor:
+    def forward(self) -> Tensor:
+        density, share = self.density, self.share
         series = chebyshev.product(chebyshev.DENSITY_AND_INTEGRAL, density).unflatten(0, (2, -1))
         series = series / series[1].sum(0)  # At the end every polynomial is 1.
         degrees = along_nodes(tuple(range(series.size(1))), share[0])
@@ -83,16 +81,11 @@ class InvertSeries(Op):
         # Start from the quantile of an exponential with the same density at both ends.
         rate = (density[-1] / density[0]).log().nan_to_num(0).clamp(-8, 8)
         start = torch.log1p(share * rate.expm1()).div(rate).where(rate != 0, share).clamp(0, 1)
-        steps = _MOST_STEPS if can_sync(share) else _FIXED_STEPS
+        steps = _MOST_STEPS if can_read_values(share) else _FIXED_STEPS
         return find_root(newton, start, steps, 0.0, 1.0).contiguous()
 
-    @staticmethod
-    def fake(density: Tensor, share: Tensor) -> Tensor:
-        return share.new_empty(share.shape)
-
-    @classmethod
-    def vmap(cls, info: Any, axes: Any, *args: Any) -> tuple[Tensor, int]:
-        return map_as_rows(cls, info, axes, args, 1)
+    def fake(self) -> Tensor:
+        return self.share.new_empty(self.share.shape)
 
 
 def _interpolate(table: Table, u: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """Searching one table for each row. Entries and values run along the first axis."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from ..._ops.batching import mapped_first
-from ..._ops.core import Op
+from ..._ops.core import Op, Scalars
 
 _MANY_VALUES = 4096  # From here on, bisection by whole tensors beats a CPU's `searchsorted`.
 
@@ -16,33 +16,32 @@ def search(table: Tensor, values: Tensor) -> Tensor:
     return Search.apply(table.detach(), values.detach())
 
 
-def map_as_rows(op: type[Op], info: Any, axes: Any, args: Any, place: int) -> tuple[Any, int]:
-    """The vmap rule for tensors whose rows begin at axis `place`: vmap's becomes the first."""
-    count = len(op.event_ranks)
-    pairs = zip(args[:count], axes, strict=False)
-    mapped = [mapped_first(arg, axis, info.batch_size).movedim(0, place) for arg, axis in pairs]
-    return op.registered(*mapped, *args[count:]), place
+class RowsLastOp(Op):
+    """Its tensors have their rows from axis `rows_from` on, and vmap's axis becomes the first."""
+
+    rows_from: ClassVar[int] = 1
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Any, *args: Any) -> tuple[Any, int]:
+        count, size = len(cls.event_ranks), info.batch_size
+        pairs = zip(args[:count], axes, strict=False)
+        mapped = [mapped_first(arg, axis, size).movedim(0, cls.rows_from) for arg, axis in pairs]
+        return cls.registered(*mapped, *args[count:]), cls.rows_from
 
 
-class Search(Op):
-    name = "_angle_quadrature_lookup_Search"
-    schema = "(Tensor table, Tensor values) -> Tensor"
-    event_ranks = 0, 0
+class Search(RowsLastOp, name="_angle_quadrature_lookup_Search"):
+    table: Scalars
+    values: Scalars
 
-    @staticmethod
-    def forward(table: Tensor, values: Tensor) -> Tensor:
+    def forward(self) -> Tensor:
+        table, values = self.table, self.values
         if table.is_cpu and table[0].numel() == 1 and values.numel() > _MANY_VALUES:
             return _bisect(table.flatten(), values.flatten()).view(values.shape)
         by_row = (tensor.movedim(0, -1).contiguous() for tensor in (table[1:-1], values))
         return torch.searchsorted(*by_row).movedim(-1, 0).contiguous()
 
-    @staticmethod
-    def fake(table: Tensor, values: Tensor) -> Tensor:
-        return values.new_empty(values.shape, dtype=torch.int64)
-
-    @classmethod
-    def vmap(cls, info: Any, axes: Any, *args: Any) -> tuple[Tensor, int]:
-        return map_as_rows(cls, info, axes, args, 1)
+    def fake(self) -> Tensor:
+        return self.values.new_empty(self.values.shape, dtype=torch.int64)
 
 
 def _bisect(entries: Tensor, values: Tensor) -> Tensor:

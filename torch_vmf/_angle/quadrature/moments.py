@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._ops.limits import can_sync
 from ..._ops.tails.formulas import from_t
+from ..._torch_internals import can_read_values
 from ..density import log_sine, log_zero
 from .table import Table
 
@@ -83,7 +83,7 @@ def _nodes(table: Table) -> _Nodes:
 def _nearly_uniform(nodes: _Nodes, kl: Tensor) -> _NearlyUniform | None:
     """None if it is known to apply to no row."""
     applies = kl < _CLOSE_KL
-    if can_sync(applies) and not applies.any():
+    if can_read_values(applies) and not applies.any():
         return None
     covered = nodes.log_uniform_weights.logsumexp(0)
     applies = applies & (covered.abs() < max(1e-10, 100 * torch.finfo(kl.dtype).eps))

@@ -5,17 +5,17 @@ so they get `Panels` stacked along a first axis.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ..._ops.core import Op
+from ..._ops.core import Scalars
 from ..._runtime.tables import along_nodes
 from ..density import log_uniform, log_zero, y_limit
 from . import chebyshev
-from .lookup import map_as_rows
+from .lookup import RowsLastOp
 
 _DERIVATIVE_TOLERANCE = _ROUGHNESS_TOLERANCE = 1e-9
 _LOG_NARROW = math.log(1e-2)  # of the width of a peak
@@ -78,57 +78,55 @@ def nodes(pieces: Tensor, relative_tails: bool) -> Tensor:
     return torch.cat([inside, near_by.clamp(min=-y_limit(start.dtype))[None]])
 
 
-class Split(Op):
+class Split(RowsLastOp, name="_angle_quadrature_panels_Split"):
     """Cut the `count` panels of highest priority in each row into `parts`.
 
     It gives the panels that stay, the starts and ends of the new pieces, and their nodes.
     """
 
-    name = "_angle_quadrature_panels_Split"
-    schema = (
-        "(Tensor panels, int count, int parts, bool relative_tails, int dim, float? tolerance)"
-        " -> (Tensor, Tensor, Tensor)"
-    )
-    event_ranks = (0,)
+    panels: Scalars
+    count: int
+    parts: int
+    relative_tails: bool
+    dim: int
+    tolerance: float | None
+    outputs, rows_from = 3, 2
 
-    @staticmethod
-    def forward(stacked: Tensor, count: int, parts: int, relative_tails: bool, *goal: Any) -> Any:
-        panels = Panels(*stacked)
+    def forward(self) -> tuple:
+        panels, count = Panels(*self.panels), self.count
         # A row that is done splits wide panels with some mass, lest it narrow a kink down to noise.
-        excess, size = panels.excess(*goal), (panels.end - panels.start).log() + panels.log_mass / 8
+        excess = panels.excess(self.dim, self.tolerance)
+        size = (panels.end - panels.start).log() + panels.log_mass / 8
         order = torch.where(excess > 0, excess, size - size.amax(0)).argsort(0)
-        stacked = stacked.gather(1, order.expand_as(stacked))
+        stacked = self.panels.gather(1, order.expand_as(self.panels))
         start, end = stacked[:2, -count:]
-        points = start.lerp(end, along_nodes(even_steps(0, 1, parts), start))
+        points = start.lerp(end, along_nodes(even_steps(0, 1, self.parts), start))
         pieces = torch.stack([points[:-1], points[1:]]).flatten(1, 2)
         return tuple(
-            t.contiguous() for t in (stacked[:, :-count], pieces, nodes(pieces, relative_tails))
+            t.contiguous()
+            for t in (stacked[:, :-count], pieces, nodes(pieces, self.relative_tails))
         )
 
-    @staticmethod
-    def fake(stacked: Tensor, count: int, parts: int, relative_tails: bool, *_: Any) -> Any:
-        (fields, panels, *rows), new = stacked.shape, count * parts
-        sizes = (fields, panels - count), (2, new), (chebyshev.NODES + relative_tails, new)
-        return tuple(stacked.new_empty(*size, *rows) for size in sizes)
-
-    @classmethod
-    def vmap(cls, info: Any, axes: Any, *args: Any) -> tuple[Any, int]:
-        return map_as_rows(cls, info, axes, args, 2)
+    def fake(self) -> tuple:
+        (fields, panels, *rows), new = self.panels.shape, self.count * self.parts
+        points = chebyshev.NODES + self.relative_tails
+        sizes = (fields, panels - self.count), (2, new), (points, new)
+        return tuple(self.panels.new_empty(*size, *rows) for size in sizes)
 
 
-class Examine(Op):
+class Examine(RowsLastOp, name="_angle_quadrature_panels_Examine"):
     """Panels from starts and ends, by the Chebyshev coefficients of the density on each."""
 
-    name = "_angle_quadrature_panels_Examine"
-    schema = "(Tensor pieces, Tensor y, Tensor profile, int dim, bool relative_tails) -> Tensor"
-    event_ranks = 0, 0, 0
+    pieces: Scalars
+    y: Scalars
+    profile: Scalars
+    dim: int
+    relative_tails: bool
+    rows_from = 2
 
-    @staticmethod
-    def forward(
-        pieces: Tensor, y: Tensor, profile: Tensor, dim: int, relative_tails: bool
-    ) -> Tensor:
-        (start, end), eps = pieces, torch.finfo(y.dtype).eps
-        profile = profile.clamp(min=log_zero(y.dtype))
+    def forward(self) -> Tensor:
+        (start, end), y, dim, eps = self.pieces, self.y, self.dim, torch.finfo(self.y.dtype).eps
+        profile = self.profile.clamp(min=log_zero(y.dtype))
         profile, near_by = profile[: chebyshev.NODES], profile[-1]
         uniform = log_uniform(y[: chebyshev.NODES], dim)
         logs = profile + uniform
@@ -149,16 +147,11 @@ class Examine(Op):
         log_mass, log_error = top + (mean * width).log(), top + hidden + (error * width).log()
 
         rough = torch.full_like(start, -math.inf)
-        if relative_tails:
+        if self.relative_tails:
             rough = chebyshev.product(chebyshev.LAST_TWO, profile.clamp(min=-_HUGE)).abs().sum(0)
             rough = (rough - 32 * eps * profile.abs().amax(0).clamp(max=_HUGE)).clamp(0, _UNIT_JUMP)
             rough = rough.log() + (profile[0] - near_by).clamp(max=0)
         return torch.stack(Panels(start, end, log_mass, log_error, rough)).contiguous()
 
-    @staticmethod
-    def fake(pieces: Tensor, *_: Any) -> Tensor:
-        return pieces.new_empty(len(Panels._fields), *pieces.shape[1:])
-
-    @classmethod
-    def vmap(cls, info: Any, axes: Any, *args: Any) -> tuple[Any, int]:
-        return map_as_rows(cls, info, axes, args, 2)
+    def fake(self) -> Tensor:
+        return self.pieces.new_empty(len(Panels._fields), *self.pieces.shape[1:])

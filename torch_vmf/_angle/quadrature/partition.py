@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import OutOfRangeError
-from ..._ops.limits import can_sync
 from ..._runtime.tables import along_nodes
+from ..._torch_internals import can_read_values
 from ..density import log_zero
 from .panels import Examine, Panels, Split, nodes
 from .profile import Profile
@@ -51,7 +51,7 @@ def partition(profile: Profile, dim: int, dtype: torch.dtype, relative_tails: bo
     is_blurred = eps * (dim - 1) * panels.end.clamp(max=0).sinh().square() > _MOST_ROUNDING
     is_resolved = is_resolved & ((log_shares.exp() * is_blurred).sum(0, keepdim=True) < 0.5)
     is_resolved = is_resolved & (eps * total.abs() < _MOST_ROUNDING) & has_mass
-    if can_sync(total) and (has_mass & ~is_resolved).any():
+    if can_read_values(total) and (has_mass & ~is_resolved).any():
         raise OutOfRangeError(
             "the quadrature cannot resolve this density: log_g has too many jumps, or is too steep "
             "for float64 at this concentration"
@@ -74,7 +74,7 @@ def _refine(
         return Examine.apply(pieces, y, profile.detached(-y.tanh()), dim, relative_tails)
 
     stacked = examine(pieces, nodes(pieces, relative_tails))
-    syncs = can_sync(stacked)
+    syncs = can_read_values(stacked)
     for goal in (tolerance, None) if relative_tails else (tolerance,):
         for done in range(_MOST_ROUNDS if syncs else _FIXED_ROUNDS):
             count, parts = _SPLITS, _PARTS

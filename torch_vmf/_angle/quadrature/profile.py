@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._ops.core import is_differentiated
-from ..._ops.limits import can_sync
 from ..._precision import upcast
 from ..._runtime.tables import along_nodes
 from ..._stop_gradient import stop_gradient
+from ..._torch_internals import can_read_values
 
 LogG = Callable[[Tensor], Tensor]
 
@@ -34,7 +34,7 @@ class Profile(NamedTuple):
             return stop_gradient(self._call(cosine))
 
     def differentiable(self, cosine: Tensor) -> Tensor:
-        if can_sync(self.k, cosine):
+        if can_read_values(self.k, cosine):
             values = self._call(cosine)
             if not is_differentiated(values) or values.detach().sum().isfinite():
                 return values
@@ -72,7 +72,7 @@ def masked_profile(log_g: LogG, k: Tensor) -> Profile:
     k = rows_of(log_g, k)
     fixed = stop_gradient(k)
     is_valid = (fixed >= 0) & (fixed < math.inf) & log_g(fixed[None].clone())[0].isfinite()
-    if can_sync(is_valid) and is_valid.all():
+    if can_read_values(is_valid) and is_valid.all():
         return Profile(log_g, k)
     stand_ins = fixed.where(is_valid, along_nodes(_STAND_INS, fixed))
     stand_in = stand_ins.where(log_g(stand_ins.clone()).isfinite(), _STAND_INS[-1]).amin(0)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ..._numerics.roots import find_root
 from ..._ops.core import is_differentiated
-from ..._ops.limits import can_sync, limit_derivatives
+from ..._ops.limits import limit_derivatives
 from ..._stop_gradient import stop_gradient
+from ..._torch_internals import can_read_values
 from ..density import log_uniform, log_zero
 from .lookup import search
 from .table import Table, Tails
@@ -60,5 +61,5 @@ def _solve(table: Table, tails: Tails, target: Tensor, upper: Tensor) -> Tensor:
         return sign * miss * log_reach.exp(), miss.abs() < tolerance
 
     share = ((target - at_low) / (at_high - at_low)).nan_to_num(0.5).clamp(0.02, 0.98)
-    steps = _MOST_STEPS if can_sync(low, target) else _FIXED_STEPS
+    steps = _MOST_STEPS if can_read_values(low, target) else _FIXED_STEPS
     return find_root(newton, low.lerp(high, share), steps, low, high).nan_to_num()

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._ops.limits import can_sync, limit_derivatives
+from ..._ops.limits import limit_derivatives
 from ..._runtime.tables import along_nodes, gauss_legendre
 from ..._stop_gradient import stop_gradient
+from ..._torch_internals import can_read_values
 from ..density import log_uniform, log_zero, y_limit
 from .lookup import search
 from .partition import Partition
@@ -93,7 +94,7 @@ class Table(NamedTuple):
         parameters = parameters.nan_to_num(0, 0, 0).expand_as(integral)
         orders = self.partition.orders
         zero = limit_derivatives(parameters, orders, _ROUGH) - parameters
-        if not can_sync(orders):  # At 0, a power has no derivative beyond its exponent.
+        if not can_read_values(orders):  # At 0, a power has no derivative beyond its exponent.
             change = parameters - stop_gradient(parameters)
             zero = zero + 0 * change.pow(orders.clamp(min=1) + 0.5)
         return integral + zero

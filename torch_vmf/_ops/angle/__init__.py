@@ -6,23 +6,27 @@ instead would be biased.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from ..._geometry import broadcast_shape
 from ..._precision import precise_dtype
-from ..._runtime.backends import dispatch
 from ..._runtime.binding import Choices
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
 from ..._stop_gradient import stop_gradient
-from ..core import Gradients, Op, is_differentiated, new_seed, scale_gradient
+from ..core import (
+    Gradients,
+    KnownValue,
+    Needs,
+    Op,
+    Scalars,
+    is_differentiated,
+    new_seed,
+    scale_gradient,
+)
 from ..families import nodes_for, rule_for, specialize
-from . import formulas
-
-_ARGUMENTS = "(Tensor k, Tensor t, str family, int dim, ScalarType dtype)"
+from . import formulas, portable
 
 
 def draw_angle(
@@ -31,10 +35,6 @@ def draw_angle(
     """A value of t for each concentration, as accurate as `dtype`."""
     t = DrawAngle.apply(stop_gradient(k), new_seed(k, generator), generator, family, dim, dtype)
     return ImplicitAngle.apply(k, t, family, dim, dtype) if is_differentiated(k) else t
-
-
-def _new_precise(k: Tensor, t: Tensor) -> Tensor:
-    return t.new_empty(broadcast_shape(k.shape, t.shape), dtype=precise_dtype(t.device))
 
 
 def derivative_rule(
@@ -53,80 +53,64 @@ def _kernel(order: int, family: str, dim: int, dtype: torch.dtype, out: torch.dt
     return Elementwise(formula, tables, out, picks=range(order), choices=choices, cost=40)
 
 
-class DrawAngle(Op):
-    name = "angle_DrawAngle"
-    schema = (
-        "(Tensor k, Tensor seed, Generator? generator, str family, int dim, ScalarType dtype)"
-        " -> Tensor"
-    )
-    event_ranks = 0, 0
-    is_random = True
+class DrawAngle(Op, name="angle_DrawAngle"):
+    k: Scalars
+    seed: Scalars
+    generator: Generator | None
+    family: str
+    dim: int
+    dtype: torch.dtype
 
-    @staticmethod
-    def forward(k: Tensor, *args: Any) -> Tensor:
-        return dispatch(__name__, "draw", k, k, *args)
+    def forward(self) -> Tensor:
+        return portable.draw(*self.arguments)
 
-    @staticmethod
-    def fake(k: Tensor, *args: Any) -> Tensor:
-        return k.new_empty(k.shape, dtype=args[-1])
+    def fake(self) -> Tensor:
+        return self.empty(dtype=self.dtype)
 
 
-class ImplicitAngle(Op):
+class _AtAngle(Op):
+    k: Scalars
+    t: Scalars
+    family: str
+    dim: int
+    dtype: torch.dtype
+
+    def derivatives(self, order: int) -> Sequence[Tensor]:
+        wide = precise_dtype(self.t.device)
+        return _kernel(order, self.family, self.dim, self.dtype, wide)(self.k, self.t)
+
+
+class ImplicitAngle(_AtAngle, KnownValue, name="angle_ImplicitAngle"):
     """A value of t that has been found, as a function of k."""
 
-    name = "angle_ImplicitAngle"
-    schema = _ARGUMENTS + " -> Tensor"
-    event_ranks = 0, 0
     keeps_result = True
 
-    @staticmethod
-    def forward(k: Tensor, t: Tensor, *_: Any) -> Tensor:
-        return t.expand(broadcast_shape(k.shape, t.shape)).clone(
-            memory_format=torch.contiguous_format
-        )
-
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], k: Tensor, _: Tensor, *args: Any
-    ) -> Gradients:
-        *constants, t = args
-        return (scale_gradient(grad, t * AngleDerivative.apply(k, t, *constants)),)
+    def pullback(self, grad: Tensor, needs: Needs, t: Tensor) -> Gradients:
+        dy_dk = AngleDerivative.apply(self.k, t, self.family, self.dim, self.dtype)
+        return (scale_gradient(grad, t * dy_dk),)
 
 
-class AngleDerivative(Op):
+class AngleDerivative(_AtAngle, name="angle_AngleDerivative"):
     """dy/dk, which is dtheta/dk over sin(theta). It is precise, and as exact as `dtype`."""
 
-    name = "angle_AngleDerivative"
-    schema = _ARGUMENTS + " -> Tensor"
-    event_ranks = 0, 0
+    def forward(self) -> Tensor:
+        return self.derivatives(1)[0]
 
-    @staticmethod
-    def forward(k: Tensor, t: Tensor, family: str, dim: int, dtype: torch.dtype) -> Tensor:
-        return _kernel(1, family, dim, dtype, precise_dtype(t.device))(k, t)[0]
+    def fake(self) -> Tensor:
+        return self.empty(dtype=precise_dtype(self.t.device))
 
-    @staticmethod
-    def fake(k: Tensor, t: Tensor, *_: Any) -> Tensor:
-        return _new_precise(k, t)
-
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], k: Tensor, t: Tensor, *args: Any
-    ) -> Gradients:
-        if args[0] == "given":
-            return (scale_gradient(grad, -1 / k.square()),)
-        return [scale_gradient(grad, part) for part in SecondAngleDerivatives.apply(k, t, *args)]
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        if self.family == "given":
+            return (scale_gradient(grad, -1 / self.k.square()),)
+        return [scale_gradient(grad, d) for d in SecondAngleDerivatives.apply(*self.arguments)]
 
 
-class SecondAngleDerivatives(Op):
-    name = "angle_SecondAngleDerivatives"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor)"
-    event_ranks = 0, 0
+class SecondAngleDerivatives(_AtAngle, name="angle_SecondAngleDerivatives"):
+    outputs = 2
     no_derivative = "samples, quantiles and tails have no third derivative in the concentration"
 
-    @staticmethod
-    def forward(k: Tensor, t: Tensor, family: str, dim: int, dtype: torch.dtype) -> tuple:
-        return tuple(_kernel(2, family, dim, dtype, precise_dtype(t.device))(k, t))
+    def forward(self) -> tuple:
+        return tuple(self.derivatives(2))
 
-    @staticmethod
-    def fake(k: Tensor, t: Tensor, *_: Any) -> tuple:
-        return _new_precise(k, t), _new_precise(k, t)
+    def fake(self) -> tuple:
+        return tuple(self.empty(dtype=precise_dtype(self.t.device)) for _ in range(2))

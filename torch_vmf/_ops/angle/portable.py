@@ -6,12 +6,14 @@ import torch
 from torch import Generator, Tensor
 
 from ..._precision import upcast
+from ..._runtime.backends import with_kernels
 from ..._runtime.chunks import chunks, distinct
-from ..._torch_internals import is_concrete
+from ..._torch_internals import has_values
 from ..families import family_for
 from ..families.common import MOST_PROPOSALS
 
 
+@with_kernels("numba", "triton")
 def draw(
     k: Tensor, seed: Tensor, generator: Generator | None, family: str, dim: int, dtype: torch.dtype
 ) -> Tensor:
@@ -27,7 +29,8 @@ def scratch_bytes(family: str, dim: int, k: Tensor) -> int:
 
 
 def _can_retry(k: Tensor) -> bool:
-    return k.is_cpu and is_concrete(k)
+    """Under a transform too, so that a seed gives the same draws there."""
+    return k.is_cpu and has_values(k)
 
 
 def _tries(family: str, dim: int, k: Tensor) -> int:

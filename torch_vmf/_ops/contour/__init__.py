@@ -16,11 +16,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._precision import constant
-from ..small_rows import dispatch_small
 from . import portable
-from .formulas import MOST_TAIL_SIZE, log_constant
 from .formulas import NODES as NODES
+from .formulas import log_constant
+from .portable import tail_moments as tail_moments
 
 
 class ResolventMoments(NamedTuple):
@@ -29,43 +28,18 @@ class ResolventMoments(NamedTuple):
     second: Tensor  # (..., n, n): that of R R'
 
 
-def resolvent_moments(
-    depths: Tensor, b: Tensor | None = None, counts: tuple[int, ...] = ()
-) -> ResolventMoments:
-    """For float64 `depths` (..., n), the least of which is 0.
-
-    Depth i holds for `counts[i]` coordinates, by default one. Then b_i is the length of b in them.
-    """
-    log, first, second = dispatch_small(
-        __name__, "resolvent_moments", depths, *_coefficients(depths, b, counts)
-    )
-    return ResolventMoments(
-        log + log_constant((sum(counts) or depths.shape[-1]) / 2), first, second
-    )
+def resolvent_moments(depths: Tensor, b: Tensor | None = None) -> ResolventMoments:
+    """For float64 `depths` (..., n), the least of which is 0."""
+    log, first, second = portable.resolvent_moments(depths, _pulls(depths, b))
+    return ResolventMoments(log + log_constant(depths.shape[-1] / 2), first, second)
 
 
-def shares_and_resolvents(
-    depths: Tensor, b: Tensor | None = None, counts: tuple[int, ...] = ()
-) -> tuple[Tensor, Tensor]:
+def shares_and_resolvents(depths: Tensor, b: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Complex tensors (..., NODES) and (..., n, NODES). An average is Re sum(shares values)."""
-    nodes = portable.contour(depths, *_coefficients(depths, b, counts))
+    nodes = portable.contour(depths, _pulls(depths, b))
     return nodes.shares, nodes.resolvents
 
 
-def tail_moments(depths: Tensor, x: Tensor) -> Tensor:
-    """The averages of (1, K) times (1, z, R_1 ... R_n), of shape (..., 2, n + 2).
-
-    The contour is that of all the depths but the last. K is `formulas.tail` at z plus that one.
-    """
-    halves = half_counts((1,) * (depths.shape[-1] - 1) + (0,), depths)
-    return dispatch_small(__name__, "tail_moments", depths, x, halves, most=MOST_TAIL_SIZE)
-
-
-def half_counts(counts: tuple[int, ...], like: Tensor) -> Tensor:
-    return constant(counts or (1,) * like.shape[-1], like) / 2
-
-
-def _coefficients(
-    depths: Tensor, b: Tensor | None, counts: tuple[int, ...]
-) -> tuple[Tensor, Tensor]:
-    return torch.zeros_like(depths) if b is None else b * b / 4, half_counts(counts, depths)
+def _pulls(depths: Tensor, b: Tensor | None) -> Tensor:
+    """c = b^2 / 4."""
+    return torch.zeros_like(depths) if b is None else b * b / 4

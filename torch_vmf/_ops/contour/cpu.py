@@ -15,30 +15,33 @@ from .formulas import HYPERBOLA, MOST_STEPS, MOST_TAIL_SIZE, NODES, WEIDEMAN
 _TAIL_BLOCKS = 3 * MOST_TAIL_SIZE * LANES // BLOCK
 
 
-def resolvent_moments(depths: Tensor, c: Tensor, halves: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def resolvent_moments(depths: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     n = depths.shape[-1]
     rows = torch.cat(torch.broadcast_tensors(depths, c), -1)
-    out = launch_rows(_resolvent_moments, 130 * n, rows, 1 + n + n * n, (n, HYPERBOLA), halves)
+    out = launch_rows(_resolvent_moments, 130 * n, rows, 1 + n + n * n, (n, HYPERBOLA))
     return out[..., 0], out[..., 1 : n + 1], out[..., n + 1 :].unflatten(-1, (n, n))
 
 
-def tail_moments(depths: Tensor, x: Tensor, halves: Tensor) -> Tensor:
+def tail_moments(depths: Tensor, x: Tensor) -> Tensor:
     n = depths.shape[-1]
     rows = torch.cat([depths, torch.zeros_like(depths), x[..., None]], -1)
-    out = launch_rows(_tail_moments, 250 * n, rows, 2 * n + 4, (n, HYPERBOLA, WEIDEMAN), halves)
+    out = launch_rows(_tail_moments, 250 * n, rows, 2 * n + 4, (n, HYPERBOLA, WEIDEMAN))
     return out.unflatten(-1, (2, n + 2))
 
 
-def _vertex(given: Pointer, halves: Pointer, n: int) -> tuple[Real, Real]:
-    """The vertex and the width. `given` holds the depths and then c, and gets r after them."""
+def _vertex(given: Pointer, n: int, used: int) -> tuple[Real, Real]:
+    """The vertex and the width of the contour of the first `used` of n coordinates.
+
+    `given` holds the depths and then c, and gets r after them.
+    """
     z = width = 0 * get(given, 0)
-    for i in range(n):
-        bound = formulas.least_vertex(get(given, i), halves[i], get(given, n + i))
+    for i in range(used):
+        bound = formulas.least_vertex(get(given, i), get(given, n + i))
         z = where(bound > z, bound, z)
     for _ in range(MOST_STEPS):
         slope = bend = 0 * z
-        for i in range(n):
-            one, two = formulas.slope_and_bend(z, get(given, i), halves[i], get(given, n + i))
+        for i in range(used):
+            one, two = formulas.slope_and_bend(z, get(given, i), get(given, n + i))
             slope, bend = slope + one, bend + two
         step, is_settled, width = formulas.vertex_step(z, slope, bend)
         if not any_true(~is_settled):
@@ -50,32 +53,29 @@ def _vertex(given: Pointer, halves: Pointer, n: int) -> tuple[Real, Real]:
 
 
 def _node(
-    resolvents: Pointer, given: Pointer, halves: Pointer, n: int, width: Real, node: Pointer
+    resolvents: Pointer, given: Pointer, n: int, used: int, width: Real, node: Pointer
 ) -> tuple[Real, Real]:
     """A node's term in the integral. Its resolvents are written as pairs.
 
-    Single coordinates need no logarithms: their factors are multiplied, and share one root. That
+    It needs no logarithms: the coordinates' factors are multiplied, and share one root. That
     root changes sign whenever the product comes round to the upper half plane again.
     """
     w_re, w_im = width * node[0], width * node[1]
-    log_re = log_im = pull = bend_re = bend_im = product_im = 0 * width
+    pull = bend_re = bend_im = product_im = 0 * width
     product_re = sign = 1 + product_im
     for i in range(n):
         r = get(given, 2 * n + i)
         real, imag = w_re * r, w_im * r
-        if halves[i] == 0.5:
+        if i < used:
             was_below = product_im < 0
             product_re, product_im = formulas.times(product_re, product_im, 1 + real, imag)
             sign = where(was_below & (product_im >= 0), -sign, sign)
-        elif halves[i] > 0:
-            own_re, own_im = formulas.log_factor(real, imag, halves[i])
-            log_re, log_im = log_re + own_re, log_im + own_im
         real, imag = formulas.resolvent(real, imag, r)
         put(resolvents, 2 * i, real)
         put(resolvents, 2 * i + 1, imag)
         own = get(given, n + i) * r * r
         pull, bend_re, bend_im = pull + own, bend_re + own * real, bend_im + own * imag
-    real, imag = formulas.term(w_re, w_im, log_re, log_im, pull, bend_re, bend_im)
+    real, imag = formulas.term(w_re, w_im, 0.0, 0.0, pull, bend_re, bend_im)
     root_re, root_im, size = formulas.square_root(product_re, product_im)
     real, imag = formulas.times(real, imag, root_re, -root_im)
     scale = sign * width / size
@@ -98,24 +98,21 @@ def _resolvent_moments(
     hyperbola: Pointer,
     out: Pointer,
     source: Pointer,
-    halves: Pointer,
 ) -> int:
     given, resolvents, sums = (
         stack(np.float64, BLOCKS),
         stack(np.float64, BLOCKS),
         stack(np.float64, BLOCKS),
     )
-    half_dim = 0.0
-    for i in range(n):
-        half_dim += halves[i]
+    half_dim = n / 2
     for group in range(start, stop):
         read_group(given, source, 2 * n, rows, group)
-        z, width = _vertex(given, halves, n)
+        z, width = _vertex(given, n, n)
         mass = 0 * z
         for i in range(1 + n + n * n):
             put(sums, i, mass)
         for j in range(NODES):
-            real, imag = _node(resolvents, given, halves, n, width, advance(hyperbola, 4 * j))
+            real, imag = _node(resolvents, given, n, n, width, advance(hyperbola, 4 * j))
             mass += real
             for i in range(n):  # As in `portable.resolvent_moments`.
                 put(resolvents, 2 * i, get(resolvents, 2 * i) - get(given, 2 * n + i))
@@ -134,9 +131,7 @@ def _resolvent_moments(
             put(sums, 1 + i, r + shift)
         total = z - half_dim
         for i in range(n):
-            total += formulas.log_at_vertex(
-                z, get(given, i), halves[i], get(given, n + i), half_dim
-            )
+            total += formulas.log_at_vertex(z, get(given, i), get(given, n + i), half_dim)
         put(sums, 0, total + log(mass))
         write_group(out, sums, 1 + n + n * n, rows, group)
     return 0
@@ -152,7 +147,6 @@ def _tail_moments(
     weideman: Pointer,
     out: Pointer,
     source: Pointer,
-    halves: Pointer,
 ) -> int:
     given, values, sums = (
         stack(np.float64, _TAIL_BLOCKS),
@@ -162,14 +156,14 @@ def _tail_moments(
     for group in range(start, stop):
         read_group(given, source, 2 * n + 1, rows, group)
         x = get(given, 2 * n)
-        z, width = _vertex(given, halves, n)
+        z, width = _vertex(given, n, n - 1)
         for i in range(2 * n + 4):
             put(sums, i, 0 * z)
         put(values, 0, 0 * z + 1)  # The pairs of 1 and of the node come before the resolvents.
         put(values, 1, 0 * z)
         for j in range(NODES):
             node = advance(hyperbola, 4 * j)
-            real, imag = _node(advance(values, 4 * LANES), given, halves, n, width, node)
+            real, imag = _node(advance(values, 4 * LANES), given, n, n - 1, width, node)
             z_re, z_im = z + width * node[0], width * node[1]
             put(values, 2, z_re)
             put(values, 3, z_im)

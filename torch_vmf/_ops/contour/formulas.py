@@ -1,7 +1,7 @@
 """The contour's scalar mathematics. A complex number is a pair of reals, which vectorise.
 
 With r = 1 / (z0 + depth) at the hyperbola's vertex z0, and a node z0 + w, each coordinate adds
--half log(1 + w r) + c (R - r) to the log of the integrand, where c = b^2 / 4.
+-log(1 + w r) / 2 + c (R - r) to the log of the integrand, where c = b^2 / 4.
 """
 
 import functools
@@ -72,16 +72,16 @@ def times(a: Real, b: Real, c: Real, d: Real) -> tuple[Real, Real]:
     return a * c - b * d, a * d + b * c
 
 
-def least_vertex(depth: Real, half: Real, c: Real) -> Real:
+def least_vertex(depth: Real, c: Real) -> Real:
     """No coordinate's part of the slope exceeds 1 at the vertex, which bounds it from below."""
-    bound = half * 0.5 + sqrt(half * half * 0.25 + c) - depth
+    bound = 0.25 + sqrt(0.0625 + c) - depth
     return where(bound > _REPULSION + 0.5, bound, _REPULSION + 0.5)
 
 
-def slope_and_bend(z: Real, depth: Real, half: Real, c: Real) -> tuple[Real, Real]:
+def slope_and_bend(z: Real, depth: Real, c: Real) -> tuple[Real, Real]:
     """A coordinate's part in minus the first, and in the second, derivative of the log."""
     r = 1 / (z + depth)
-    return r * (half + c * r), r * r * (half + 2 * c * r)
+    return r * (0.5 + c * r), r * r * (0.5 + 2 * c * r)
 
 
 def vertex_step(z: Real, slope: Real, bend: Real) -> tuple[Real, Real, Real]:
@@ -92,11 +92,11 @@ def vertex_step(z: Real, slope: Real, bend: Real) -> tuple[Real, Real, Real]:
     return step, step < 0.003 * deviation, _WIDTH * deviation
 
 
-def log_at_vertex(z: Real, depth: Real, half: Real, c: Real, half_dim: Real) -> Real:
+def log_at_vertex(z: Real, depth: Real, c: Real, half_dim: Real) -> Real:
     """A coordinate's part in the log of the integrand, over that of the uniform distribution."""
     ratio = (z + depth) / half_dim
     logarithm = where(ratio < 0.5, log(ratio), log1p((z - half_dim + depth) / half_dim))
-    return c / (z + depth) - half * logarithm
+    return c / (z + depth) - 0.5 * logarithm
 
 
 def square_root(real: Real, imag: Real) -> tuple[Real, Real, Real]:
@@ -119,11 +119,11 @@ def product_mean(centred: Real, r: Real, shift: Real, other: Real, other_shift: 
     return r * other + (r * other_shift + other * shift + centred)
 
 
-def log_factor(real: Real, imag: Real, half: Real) -> tuple[Real, Real]:
-    """half log(1 + w r), from the parts of w r."""
+def log_factor(real: Real, imag: Real) -> tuple[Real, Real]:
+    """log(1 + w r) / 2, from the parts of w r."""
     angle = atan(imag / absolute(1 + real))
     angle = where(real < -1, math.pi - angle, angle)
-    return 0.5 * half * log1p((real + 2) * real + imag * imag), half * angle
+    return 0.25 * log1p((real + 2) * real + imag * imag), 0.5 * angle
 
 
 def term(
@@ -131,7 +131,7 @@ def term(
 ) -> tuple[Real, Real]:
     """The integrand over its value at the vertex.
 
-    The arguments are sums over the coordinates: of half log(1 + w r), of c r^2, and of c r^2 R.
+    The arguments are sums over the coordinates: of log(1 + w r) / 2, of c r^2, and of c r^2 R.
     Writing c (R - r) as w c r^2 (w R - 1) lets its large linear part cancel against w exactly.
     """
     real, imag = times(w_re, w_im, bend_re, bend_im)

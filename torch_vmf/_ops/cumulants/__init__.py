@@ -4,24 +4,21 @@ They are the cumulants of the statistic T, a matrix of the shape of `natural`:
 
     "frames", "rotations"    T(X) = X
     "axes"                   T(x) = xx'
-    "diagonal"               T(x) has the rows x and x^2; only this family takes `counts`
+    "diagonal"               T(x) has the rows x and x^2
 
 None is differentiated through a decomposition, whose backward pass fails at ties. A cumulant is
 symmetric in its directions, so a pullback swaps one direction for the cotangent, or adds the
 cotangent to the next cumulant.
 """
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
-from ..._geometry import broadcast_shape, dot
-from ..._precision import constant, not_negative
+from ..._geometry import dot
+from ..._precision import not_negative
 from ..._stop_gradient import stop_gradient
-from ..core import Gradients, Op, is_differentiated
+from ..core import Gradients, KnownValue, Matrices, Needs, Op, Scalars, is_differentiated
 from ..limits import limit_derivatives
 from ..masking import finite_rows
 from . import portable
@@ -30,7 +27,6 @@ _NO_FOURTH_CUMULANT = (
     "this derivative needs the fourth derivative of the normaliser, "
     "and torch_vmf has only the first three"
 )
-_FAMILY = "str family, int[] counts"
 
 
 class Cumulants:
@@ -39,37 +35,35 @@ class Cumulants:
     Those that are not finite are replaced, and `is_valid` is the mask to put on the results.
     """
 
-    def __init__(self, natural: Tensor, family: str, counts: Sequence[int] = ()) -> None:
+    def __init__(self, natural: Tensor, family: str) -> None:
         self.natural, self.is_valid = finite_rows(natural, 2)
-        self._family = family, list(counts)
+        self._family = family
         self._log_partition, self._mean, self._saved = FirstCumulants.apply(
-            stop_gradient(self.natural), is_differentiated(natural), *self._family
+            stop_gradient(self.natural), is_differentiated(natural), self._family
         )
 
     def log_partition(self) -> Tensor:
         """The log of the mean of exp(<natural, T>) under the uniform distribution."""
         return LogPartition.apply(
-            self.natural, self._log_partition, self._mean, self._saved, *self._family
+            self.natural, self._log_partition, self._mean, self._saved, self._family
         )
 
     def mean(self) -> Tensor:
-        return Mean.apply(self.natural, self._mean, self._saved, *self._family)
+        return Mean.apply(self.natural, self._mean, self._saved, self._family)
 
     def covariance(self, direction: Tensor) -> Tensor:
         """The covariance of T with <direction, T>."""
-        return Covariance.apply(self.natural, self._saved, direction, *self._family)
+        return Covariance.apply(self.natural, self._saved, direction, self._family)
 
     def kl_to_uniform(self) -> Tensor:
         return not_negative(inner(self.natural, self.mean()) - self.log_partition())
 
     def kl_from_uniform(self) -> Tensor:
         """Under the uniform distribution T has the mean 0, but for its squares of coordinates."""
-        family, counts = self._family
-        if family == "axes":
+        if self._family == "axes":
             expected = self.natural.diagonal(0, -2, -1).mean(-1)
-        elif family == "diagonal":
-            counts = counts or [1] * self.natural.shape[-1]
-            expected = dot(self.natural[..., 1, :], constant(counts, self.natural)) / sum(counts)
+        elif self._family == "diagonal":
+            expected = self.natural[..., 1, :].mean(-1)
         else:
             return not_negative(self.log_partition())
         return not_negative(self.log_partition() - expected)
@@ -91,115 +85,94 @@ def inner(first: Tensor, second: Tensor) -> Tensor:
     return dot(first.flatten(-2), second.flatten(-2))
 
 
-def _empty_matrices(*matrices: Tensor) -> Tensor:
-    return matrices[0].new_empty(functools.reduce(broadcast_shape, [m.shape for m in matrices]))
+class FirstCumulants(Op, name="FirstCumulants"):
+    """L, the mean, and `saved`, which spares the covariance a second decomposition.
 
-
-class FirstCumulants(Op):
-    """`saved` spares the covariance a second decomposition. The other ops only pass it on.
-
-    It is empty unless `saves` is set and the family has a use for it.
+    The other ops only pass that on. It is empty unless `saves` is set and the family has a use for
+    it.
     """
 
-    name = "cumulants_FirstCumulants"
-    schema = f"(Tensor natural, bool saves, {_FAMILY}) -> (Tensor log, Tensor mean, Tensor saved)"
-    event_ranks = (2,)
+    natural: Matrices
+    saves: bool
+    family: str
+    outputs, waits = 3, True
+
+    def forward(self) -> tuple[Tensor, ...]:
+        return portable.moments(*self.arguments)
+
+    def fake(self) -> tuple[Tensor, ...]:
+        saved = self.natural.new_empty(portable.saved_shape(*self.arguments))
+        return self.empty(), self.empty(*self.natural.shape[-2:]), saved
+
+
+class LogPartition(KnownValue, name="LogPartition"):
+    """Of a value from `FirstCumulants`."""
+
+    natural: Matrices
+    value: Scalars
+    mean: Matrices
+    saved: Matrices
+    family: str
+
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        mean = Mean.apply(self.natural, self.mean, self.saved, self.family)
+        return (grad[..., None, None] * mean,)
+
+
+class Mean(KnownValue, name="Mean"):
+    """Of a value from `FirstCumulants`."""
+
+    natural: Matrices
+    value: Matrices
+    saved: Matrices
+    family: str
+
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        return (Covariance.apply(self.natural, self.saved, grad, self.family),)
+
+
+class Covariance(Op, name="Covariance"):
+    natural: Matrices
+    saved: Matrices
+    direction: Matrices
+    family: str
     waits = True
 
-    @staticmethod
-    def forward(natural: Tensor, saves: bool, *family: Any) -> tuple[Tensor, ...]:
-        return portable.moments(natural, saves, *family)
+    def forward(self) -> Tensor:
+        return portable.covariance(*self.arguments)
 
-    @staticmethod
-    def fake(natural: Tensor, saves: bool, family: str, _: Sequence[int]) -> tuple[Tensor, ...]:
-        shapes = natural.shape[:-2], natural.shape, portable.saved_shape(natural, saves, family)
-        return tuple(natural.new_empty(shape) for shape in shapes)
+    def fake(self) -> Tensor:
+        return self.empty(*self.natural.shape[-2:])
 
-
-class LogPartition(Op):
-    """Attaches the derivative to a value from `FirstCumulants`."""
-
-    name = "cumulants_LogPartition"
-    schema = f"(Tensor natural, Tensor value, Tensor mean, Tensor saved, {_FAMILY}) -> Tensor"
-    event_ranks = 2, 0, 2, 2
-
-    @staticmethod
-    def forward(natural: Tensor, value: Tensor, *_: Any) -> Tensor:
-        return value.clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        natural, _, mean, saved, *family = args
-        return (grad[..., None, None] * Mean.apply(natural, mean, saved, *family),)
-
-
-class Mean(Op):
-    """Attaches the derivative to a value from `FirstCumulants`."""
-
-    name = "cumulants_Mean"
-    schema = f"(Tensor natural, Tensor value, Tensor saved, {_FAMILY}) -> Tensor"
-    event_ranks = 2, 2, 2
-
-    @staticmethod
-    def forward(natural: Tensor, value: Tensor, *_: Any) -> Tensor:
-        return value.clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        natural, _, saved, *family = args
-        return (Covariance.apply(natural, saved, grad, *family),)
-
-
-class Covariance(Op):
-    name = "cumulants_Covariance"
-    schema = f"(Tensor natural, Tensor saved, Tensor direction, {_FAMILY}) -> Tensor"
-    event_ranks = 2, 2, 2
-    waits = True
-
-    @staticmethod
-    def forward(natural: Tensor, saved: Tensor, direction: Tensor, *family: Any) -> Tensor:
-        return portable.covariance(natural, saved, direction, *family)
-
-    @staticmethod
-    def fake(natural: Tensor, saved: Tensor, direction: Tensor, *family: Any) -> Tensor:
-        return _empty_matrices(natural, direction)
-
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        natural, saved, direction, *family = args
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        natural, saved, direction, family = self.arguments
+        last = limit_derivatives(natural, 0, _NO_FOURTH_CUMULANT)
         return (
-            _third_cumulant(natural, direction, grad, *family) if needs[0] else None,
+            ThirdCumulant.apply(last, direction, grad, family) if needs[0] else None,
             None,
-            Covariance.apply(natural, saved, grad, *family) if needs[2] else None,
+            Covariance.apply(natural, saved, grad, family) if needs[2] else None,
         )
 
 
-def _third_cumulant(natural: Tensor, first: Tensor, second: Tensor, *family: Any) -> Tensor:
-    last = limit_derivatives(natural, 0, _NO_FOURTH_CUMULANT)
-    return ThirdCumulant.apply(last, first, second, *family)
-
-
-class ThirdCumulant(Op):
+class ThirdCumulant(Op, name="ThirdCumulant"):
     """`natural` comes through `limit_derivatives`, which raises if its gradient is ever used."""
 
-    name = "cumulants_ThirdCumulant"
-    schema = f"(Tensor natural, Tensor first, Tensor second, {_FAMILY}) -> Tensor"
-    event_ranks = 2, 2, 2
+    natural: Matrices
+    first: Matrices
+    second: Matrices
+    family: str
     waits = True
 
-    @staticmethod
-    def forward(natural: Tensor, first: Tensor, second: Tensor, *family: Any) -> Tensor:
-        return portable.third_cumulant((natural, first, second), *family)
+    def forward(self) -> Tensor:
+        return portable.third_cumulant((self.natural, self.first, self.second), self.family)
 
-    @staticmethod
-    def fake(natural: Tensor, first: Tensor, second: Tensor, *family: Any) -> Tensor:
-        return _empty_matrices(natural, first, second)
+    def fake(self) -> Tensor:
+        return self.empty(*self.natural.shape[-2:])
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        natural, first, second, *family = args
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        along = lambda other: ThirdCumulant.apply(self.natural, other, grad, self.family)
         return (
             0 * grad,
-            ThirdCumulant.apply(natural, second, grad, *family) if needs[1] else None,
-            ThirdCumulant.apply(natural, first, grad, *family) if needs[2] else None,
+            along(self.second) if needs[1] else None,
+            along(self.first) if needs[2] else None,
         )

@@ -7,7 +7,7 @@ diagonal matrix of resolvents. Its derivative along a symmetric D is R D R / 2.
 import torch
 from torch import Tensor
 
-from ..._numerics.float64 import room
+from ..._runtime.chunks import rows_per_chunk
 from ..contour import resolvent_moments, shares_and_resolvents
 from ..spectrum import QuadraticForm
 
@@ -66,7 +66,8 @@ def third_cumulant(form: QuadraticForm, natural: Tensor, first: Tensor, second: 
     # From here on the axes are (..., node, row, column), with as many nodes as there is room for.
     shares, rows = shares[..., None, None], resolvents.mT[..., None, :]
     squares = (shares * rows).sum(-3, keepdim=True).real / 2
-    result, count = torch.zeros_like(one[..., 0, :, :]), room(max(1, one.numel()))
+    result = torch.zeros_like(one[..., 0, :, :])
+    count = rows_per_chunk(16 * max(1, one.numel()), one.device)
     for share, row in zip(shares.split(count, -3), rows.split(count, -3), strict=True):
         a, b, centred = row.mT * one, row.mT * two, row / 2 - squares
         # The derivatives of the log of a node's share, along each direction and along both.

@@ -1,8 +1,6 @@
 """The cumulants of exp(b.x + sum(eigenvalues x^2)) on the sphere, which includes Kent's density.
 
-The parameter has the two rows b and eigenvalues, and the statistic the rows x and x^2. Column i
-stands for `counts[i]` coordinates, by default one. Then its statistics are their component along b
-and the sum of their squares.
+The parameter has the two rows b and eigenvalues, and the statistic the rows x and x^2.
 """
 
 from typing import NamedTuple
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._numerics.limits import check_range
-from ..contour import half_counts, resolvent_moments, shares_and_resolvents
+from ..contour import resolvent_moments, shares_and_resolvents
 
 
 def kent(parameters: Tensor) -> Tensor:
@@ -25,11 +23,11 @@ def check_parameters(parameters: Tensor) -> None:
     check_range("the concentration or the ovalness has a value", parameters)
 
 
-def moments(natural: Tensor, counts: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+def moments(natural: Tensor) -> tuple[Tensor, Tensor]:
     b, values = natural.unbind(-2)
     top = values.amax(-1, keepdim=True)
-    log, first, second = resolvent_moments(top - values, b, counts)
-    squares = half_counts(counts, b) * first + b * b / 4 * second.diagonal(0, -2, -1)
+    log, first, second = resolvent_moments(top - values, b)
+    squares = first / 2 + b * b / 4 * second.diagonal(0, -2, -1)
     # The entropy magnifies the error in a large square along the top eigenvalue, which is nearest
     # to the contour. The other squares give that one more exactly.
     place = values.argmax(-1, keepdim=True)
@@ -38,21 +36,19 @@ def moments(natural: Tensor, counts: tuple[int, ...] = ()) -> tuple[Tensor, Tens
     return top[..., 0] + log, torch.stack([b / 2 * first, squares], -2)
 
 
-def covariance(natural: Tensor, direction: Tensor, counts: tuple[int, ...] = ()) -> Tensor:
-    nodes = _Nodes(natural, counts)
+def covariance(natural: Tensor, direction: Tensor) -> Tensor:
+    nodes = _Nodes(natural)
     change = nodes.along(direction)
     return nodes.average(change.statistic + change.log_share * nodes.statistic)
 
 
-def third_cumulant(
-    natural: Tensor, first: Tensor, second: Tensor, counts: tuple[int, ...] = ()
-) -> Tensor:
-    nodes = _Nodes(natural, counts)
+def third_cumulant(natural: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    nodes = _Nodes(natural)
     one, two = nodes.along(first), nodes.along(second)
     (_, d1), (_, d2) = one.direction.unbind(-3), two.direction.unbind(-3)
     m1, m2, r = one.statistic[..., 0, :, :], two.statistic[..., 0, :, :], nodes.resolvents
     mean = r * (d1 * m2 + d2 * m1)
-    square = 2 * (m1 * m2 + nodes.means * mean + nodes.halves * r**3 * d1 * d2)
+    square = 2 * (m1 * m2 + nodes.means * mean + 0.5 * r**3 * d1 * d2)
     log_share = one.log_share * two.log_share + _inner(one.direction, two.statistic)
     mixed = one.log_share * two.statistic + two.log_share * one.statistic
     return nodes.average(torch.stack([mean, square], -3) + mixed + log_share * nodes.statistic)
@@ -69,13 +65,13 @@ class _Change(NamedTuple):
 class _Nodes:
     """The contour's Gaussians. Tensors end with the axes (row, column, node), or the last two."""
 
-    def __init__(self, natural: Tensor, counts: tuple[int, ...]) -> None:
+    def __init__(self, natural: Tensor) -> None:
         self.b, values = natural[..., None].unbind(-3)
         depths = values.amax(-2, keepdim=True) - values
-        shares, self.resolvents = shares_and_resolvents(depths[..., 0], self.b[..., 0], counts)
-        self.shares, self.halves = shares[..., None, None, :], half_counts(counts, natural)[:, None]
+        shares, self.resolvents = shares_and_resolvents(depths[..., 0], self.b[..., 0])
+        self.shares = shares[..., None, None, :]
         self.means = self.b / 2 * self.resolvents
-        statistic = torch.stack([self.means, self.means**2 + self.halves * self.resolvents], -3)
+        statistic = torch.stack([self.means, self.means**2 + 0.5 * self.resolvents], -3)
         self.statistic = statistic - self.average(statistic)[..., None]  # centred
 
     def average(self, values: Tensor) -> Tensor:
@@ -86,11 +82,11 @@ class _Nodes:
         # Adding a constant to the eigenvalues changes no cumulant. This one keeps the saddle in
         # place, and so leaves nothing large to cancel.
         r = self.resolvents[..., :1].real
-        weights = r * r * (self.halves + self.b**2 / 2 * r)
+        weights = r * r * (0.5 + self.b**2 / 2 * r)
         shift = (weights * d + r * r * self.b / 2 * g).sum(-2, True) / weights.sum(-2, True)
         g, d = torch.broadcast_tensors(g, d - shift)
         mean = self.resolvents * (g / 2 + d * self.means)
-        square = 2 * self.means * mean + self.halves * self.resolvents**2 * d
+        square = 2 * self.means * mean + 0.5 * self.resolvents**2 * d
         direction = torch.stack([g, d], -3)
         return _Change(
             direction, torch.stack([mean, square], -3), _inner(direction, self.statistic)

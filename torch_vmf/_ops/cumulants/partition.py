@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._precision import constant
+from ..._runtime.chunks import rows_per_chunk
 from .subsets import Subsets
 
 _SERIES_REACH = 128.0  # The series overflows past 700, and is the slower method well before that.
 # Steps for each unit of t and each column. They hold the means to 3e-10, and keep the explicit
 # term, at most p^2 / 4, well within its bound of stability, 0.44 / step.
 _STEP_DENSITY = 20
-_SCRATCH_ENTRIES = 2**17
 
 # From the last six points, oldest first: the next one extrapolated, and the right side of BDF6.
 _MULTISTEP = (-1, 6, -15, 20, -15, 6), (-1 / 6, 6 / 5, -15 / 4, 20 / 3, -15 / 2, 6)
@@ -43,7 +43,7 @@ def partition(rows: int, values: Tensor, covariance: bool = False) -> FrameCumul
     subsets, s = Subsets(columns, covariance, values.device), values.reshape(-1, columns)
     excess, scale = s.new_empty(len(s), *subsets.shape), s.new_zeros(len(s))
     is_far = s.sum(-1) > _SERIES_REACH
-    chunk = max(1, _SCRATCH_ENTRIES // math.prod(subsets.shape))
+    chunk = rows_per_chunk(32 * math.prod(subsets.shape), s.device)
     for near in filter(len, (~is_far).nonzero()[:, 0].split(chunk)):
         excess[near] = _series(subsets, rows, s[near], s.new_ones(1, len(near)))[0]
     for far in filter(len, is_far.nonzero()[:, 0].split(chunk)):
@@ -146,7 +146,7 @@ def _coefficients(
     """What each step of `_integrate` multiplies by, computed for many steps at once."""
     columns, step = subsets.columns, step[:, None, None]
     spare, coupling = rows - columns, subsets.sizes * (columns - subsets.sizes)
-    for u in times.split(max(1, _SCRATCH_ENTRIES // (len(s) << columns))):
+    for u in times.split(rows_per_chunk(32 * len(s) << columns, s.device)):
         point = u * s
         scale = _laplace(rows, point)
         # A column's matrix [[0, u s], [u s, -spare]] has eigenvalues (-spare +- gap) / 2.

@@ -1,26 +1,17 @@
 """Ops on one vector a row, which may have any finite length."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..._geometry import across, broadcast_shape, direction_or_zero, row_dot
+from ..._geometry import across, direction_or_zero, row_dot
 from ..._precision import precise_dtype, upcast
-from ..._runtime.backends import dispatch
-from ..core import Gradients, Op, scale_gradient
+from ..core import Gradients, Needs, Op, Scalars, Vectors, scale_gradient
+from . import portable
 
 
 def normalized(vector: Tensor) -> Tensor:
     """Unit vectors, in the vector's dtype."""
     return Scale.apply(vector, vector.new_ones(()), True)
-
-
-def _like_rows(vector: Tensor, *scalars: Tensor) -> Tensor:
-    shape = vector.shape[:-1]
-    for scalar in scalars:
-        shape = broadcast_shape(shape, scalar.shape)
-    return vector.new_empty((*shape, vector.shape[-1]))
 
 
 def _direction_pullback(grad: Tensor, vector: Tensor) -> Tensor:
@@ -30,81 +21,66 @@ def _direction_pullback(grad: Tensor, vector: Tensor) -> Tensor:
     return across(grad, mu) / length * torch.where(lacks, torch.nan, 1.0)
 
 
-class Length(Op):
+class Length(Op, name="direction_Length"):
     """In the precise dtype. It is NaN where an entry is not finite. Zero has a gradient of zero."""
 
-    name = "direction_Length"
-    schema = "(Tensor vector) -> Tensor"
-    event_ranks = (1,)
+    vector: Vectors
 
-    @staticmethod
-    def forward(vector: Tensor) -> Tensor:
-        return dispatch(__name__, "lengths", vector, vector)
+    def forward(self) -> Tensor:
+        return portable.lengths(self.vector)
 
-    @staticmethod
-    def fake(vector: Tensor) -> Tensor:
-        return vector.new_empty(vector.shape[:-1], dtype=precise_dtype(vector.device))
+    def fake(self) -> Tensor:
+        return self.empty(dtype=precise_dtype(self.vector.device))
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], vector: Tensor) -> Gradients:
-        return (grad.unsqueeze(-1) * direction_or_zero(vector)[0],)
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        return (grad.unsqueeze(-1) * direction_or_zero(self.vector)[0],)
 
 
-class Scale(Op):
+class Scale(Op, name="direction_Scale"):
     """Each vector, or with `normalize` its direction, times a factor, in the vector's dtype.
 
     Without `normalize` a factor of zero gives zero even for NaN, as a cotangent must.
     """
 
-    name = "direction_Scale"
-    schema = "(Tensor vector, Tensor factor, bool normalize) -> Tensor"
-    event_ranks = 1, 0
+    vector: Vectors
+    factor: Scalars
+    normalize: bool
 
-    @staticmethod
-    def forward(vector: Tensor, factor: Tensor, normalize: bool) -> Tensor:
-        return dispatch(__name__, "scale", vector, vector, factor, normalize)
+    def forward(self) -> Tensor:
+        return portable.scale(self.vector, self.factor, self.normalize)
 
-    @staticmethod
-    def fake(vector: Tensor, factor: Tensor, normalize: bool) -> Tensor:
-        return _like_rows(vector, factor)
+    def fake(self) -> Tensor:
+        return self.empty(self.vector.shape[-1])
 
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], vector: Tensor, factor: Tensor, normalize: bool
-    ) -> Gradients:
-        grad, grad_vector, grad_factor = upcast(grad), None, None
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        grad, vector, grad_vector, grad_factor = upcast(grad), self.vector, None, None
         if needs[0]:
-            grad_vector = scale_gradient(grad, upcast(factor).unsqueeze(-1))
-            grad_vector = _direction_pullback(grad_vector, vector) if normalize else grad_vector
+            pull = scale_gradient(grad, upcast(self.factor).unsqueeze(-1))
+            grad_vector = _direction_pullback(pull, vector) if self.normalize else pull
         if needs[1]:
-            scaled = direction_or_zero(vector)[0] if normalize else upcast(vector)
-            grad_factor = scale_gradient(grad, scaled).sum(-1)
+            rows = direction_or_zero(vector)[0] if self.normalize else upcast(vector)
+            grad_factor = scale_gradient(grad, rows).sum(-1)
         return grad_vector, grad_factor
 
 
-class CoordinateVariance(Op):
+class CoordinateVariance(Op, name="direction_CoordinateVariance"):
     """Of a law with these variances along the vector and across it, in the vector's dtype."""
 
-    name = "direction_CoordinateVariance"
-    schema = "(Tensor vector, Tensor along, Tensor across) -> Tensor"
-    event_ranks = 1, 0, 0
+    vector: Vectors
+    along: Scalars
+    across: Scalars
 
-    @staticmethod
-    def forward(vector: Tensor, along: Tensor, across: Tensor) -> Tensor:
-        return dispatch(__name__, "coordinate_variance", vector, vector, along, across)
+    def forward(self) -> Tensor:
+        return portable.coordinate_variance(*self.arguments)
 
-    @staticmethod
-    def fake(vector: Tensor, along: Tensor, across: Tensor) -> Tensor:
-        return _like_rows(vector, along, across)
+    def fake(self) -> Tensor:
+        return self.empty(self.vector.shape[-1])
 
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], vector: Tensor, along: Tensor, across: Tensor
-    ) -> Gradients:
-        grad, mu = upcast(grad), direction_or_zero(vector)[0]
-        pull = scale_gradient(grad, 2 * (along - across).unsqueeze(-1)) * mu
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        grad, mu = upcast(grad), direction_or_zero(self.vector)[0]
+        pull = scale_gradient(grad, 2 * (self.along - self.across).unsqueeze(-1)) * mu
         return (
-            _direction_pullback(pull, vector) if needs[0] else None,
+            _direction_pullback(pull, self.vector) if needs[0] else None,
             row_dot(grad, mu * mu).squeeze(-1),
             row_dot(grad, 1 - mu * mu).squeeze(-1),
         )

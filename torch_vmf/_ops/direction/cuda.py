@@ -19,7 +19,6 @@ from ..._runtime.cuda.rows import piece, precision_of, scaled_rows, squares
 from ..._runtime.cuda.tiles import own_rows, summing_tile
 from ..._runtime.operands import Form, batch_of, cached_plan, form, joint_batch
 from ..._runtime.primitives import like, rsqrt
-from .portable import coordinate_variance as coordinate_variance
 
 
 def lengths(vector: Tensor) -> Tensor:

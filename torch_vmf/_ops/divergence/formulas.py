@@ -3,8 +3,9 @@
 from typing import Any
 
 from ..._runtime.primitives import Real, where
-from ..log_prob.formulas import defined
+from ..._runtime.tables import Table
 from ..multiply import scaled
+from ..pair import zero_if_uniform
 
 
 def divergence(
@@ -17,11 +18,13 @@ def divergence(
     q_k: Real,
     q_partition: Real,
     q_peak: Real,
+    rule: Table,
+    kind: int,
     p_natural: int,
     q_natural: int,
 ) -> Any:
     """The part for equal directions has two forms, which cancel at opposite ends of p's range."""
-    w, excess = defined(defined(w, p_k, p_natural), q_k, q_natural), q_k - p_k
+    w, excess = zero_if_uniform(zero_if_uniform(w, p_k, p_natural), q_k, q_natural), q_k - p_k
     diffuse, tight = (q_partition - p_partition) - excess * p_a, (p_peak - q_peak) + excess * p_mean
     aligned = where(p_a < 0.5, diffuse, tight)
     return (where(aligned < 0, 0.0, aligned) + q_k * p_a * w,)
@@ -38,11 +41,12 @@ def gradients(
     q_k: Real,
     q_a: Real,
     q_mean: Real,
+    rule: Table,
+    kind: int,
     p_natural: int,
     q_natural: int,
 ) -> Any:
-    """For each law, the gradient in k, and that in w: over k, if the law is natural."""
-    w = defined(defined(w, p_k, p_natural), q_k, q_natural)
+    w = zero_if_uniform(zero_if_uniform(w, p_k, p_natural), q_k, q_natural)
     rise = where(p_a < 0.5, q_a - p_a, p_mean - q_mean) + p_a * w
     p_pull = q_k * p_a + 0 * rise
     q_pull = p_pull

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..._numerics.stirling import STIRLING
 from ..._runtime.primitives import (
     Real,
     absolute,
@@ -42,11 +43,9 @@ NODES = {False: (20, 18.0), True: (32, 28.0)}  # count and depth, for float32 an
 
 _SHIFTS, _OFFSET, _COEFFICIENTS = OWN_CONSTANTS, OWN_CONSTANTS + 1, OWN_CONSTANTS + 2
 
-# Stirling's series: lgamma(x) - (x - 1/2) log x + x - log(2 pi) / 2 is S(x), the sum of these over
-# x, x^3, x^5 ... It is exact from x = 12 in float64. Below, x^(n + 1) times its nth derivative.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+# x^(n + 1) times the nth derivative of the remainder S(x) of Stirling's formula, in 1 / x^2.
 _s0, _s1, _s2, _s3 = (
-    Series([(-1) ** n * math.perm(2 * j + n, n) * c for j, c in enumerate(_STIRLING)], 7)
+    Series([(-1) ** n * math.perm(2 * j + n, n) * c for j, c in enumerate(STIRLING)], 7)
     for n in range(4)
 )
 
@@ -56,7 +55,7 @@ def constants(dim: float, dtype: torch.dtype) -> list[float]:
     a = (dim - 1) / 2
     shifts = max(0, math.ceil((12 if dtype == torch.float64 else 5) - a))
     low, high = a + shifts, 2 * a + shifts
-    remainders = [sum(c / x ** (2 * j + 1) for j, c in enumerate(_STIRLING)) for x in (low, high)]
+    remainders = [sum(c / x ** (2 * j + 1) for j, c in enumerate(STIRLING)) for x in (low, high)]
     offset = remainders[0] - remainders[1] - (low - 0.5) * math.log1p(a / low)
     powers = range(20 if dtype == torch.float64 else 12, 1, -1)
     taylor = [(-1) ** n * (1 - 1 / n) * (_zeta(n, a) - _zeta(n, 2 * a) / 2**n) for n in powers]
@@ -66,7 +65,7 @@ def constants(dim: float, dtype: torch.dtype) -> list[float]:
 def _zeta(n: int, a: float) -> float:
     """a^n times Hurwitz's zeta function, by Euler and Maclaurin's formula."""
     x = a + 40
-    terms = enumerate(_STIRLING)  # They are B_2m / (2m (2m - 1)), with m = j + 1.
+    terms = enumerate(STIRLING)  # They are B_2m / (2m (2m - 1)), with m = j + 1.
     tail = sum(c * (2 * j + 1) * math.comb(n + 2 * j, n - 1) / x ** (2 * j + 1) for j, c in terms)
     return math.fsum((a / (a + j)) ** n for j in range(40)) + (a / x) ** n * (
         x / (n - 1) + 0.5 + tail

@@ -5,44 +5,36 @@ from functools import partial
 from torch import Tensor
 
 from ..._numerics.float64 import in_float64
-from ..core import Op
+from ..core import Matrices, Op, Vectors
 from ..spectrum import FORMS
 from . import kent, portable
 
 _NO_DERIVATIVE = "fit has no derivative: detach x and the weights"
 
 
-class FitNatural(Op):
-    name = "fit_natural_FitNatural"
-    schema = "(Tensor mean, str family) -> Tensor"
-    event_ranks = (2,)
-    waits = True
-    no_derivative = _NO_DERIVATIVE
+class FitNatural(Op, name="fit_natural_FitNatural"):
+    mean: Matrices
+    family: str
+    waits, no_derivative = True, _NO_DERIVATIVE
 
-    @staticmethod
-    def forward(mean: Tensor, family: str) -> Tensor:
-        if family == "frames":
-            return in_float64(portable.fit_frames, mean)
-        return in_float64(partial(portable.fit_bingham, FORMS[family]), mean)
+    def forward(self) -> Tensor:
+        if self.family == "frames":
+            return in_float64(portable.fit_frames, self.mean)
+        return in_float64(partial(portable.fit_bingham, FORMS[self.family]), self.mean)
 
-    @staticmethod
-    def fake(mean: Tensor, family: str) -> Tensor:
-        return mean.new_empty(mean.shape)
+    def fake(self) -> Tensor:
+        return self.empty(*self.mean.shape[-2:])
 
 
-class FitKent(Op):
+class FitKent(Op, name="fit_natural_FitKent"):
     """From E[x] and E[xx'], the frame and a vector of the concentration and the ovalness."""
 
-    name = "fit_natural_FitKent"
-    schema = "(Tensor mean, Tensor scatter) -> (Tensor frame, Tensor parameters)"
-    event_ranks = 1, 2
-    waits = True
-    no_derivative = _NO_DERIVATIVE
+    mean: Vectors
+    scatter: Matrices
+    outputs, waits, no_derivative = 2, True, _NO_DERIVATIVE
 
-    @staticmethod
-    def forward(mean: Tensor, scatter: Tensor) -> tuple[Tensor, Tensor]:
-        return in_float64(kent.fit, mean, scatter)
+    def forward(self) -> tuple[Tensor, Tensor]:
+        return in_float64(kent.fit, self.mean, self.scatter)
 
-    @staticmethod
-    def fake(mean: Tensor, scatter: Tensor) -> tuple[Tensor, Tensor]:
-        return scatter.new_empty(scatter.shape), mean.new_empty((*mean.shape[:-1], 2))
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return self.empty(3, 3), self.empty(2)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._geometry import polar, row_dot, unit
-from ..._numerics.float64 import in_chunks
 from ..._numerics.limits import LARGEST_PARAMETER, is_in_range
 from ..._precision import constant
+from ..._runtime.chunks import in_chunks
 from ..contour import NODES
 from ..cumulants import diagonal
 from .newton import MOST_STEPS, TOLERANCE, check_convergence, check_spread
@@ -24,7 +24,7 @@ _TRUSTED = 1e-5  # Below this gain the quadratic model is more accurate than the
 
 def fit(mean: Tensor, scatter: Tensor) -> tuple[Tensor, Tensor]:
     moments = torch.cat([mean[..., None, :], scatter], -2)
-    frame, parameters, is_done = in_chunks(_search, 4 * len(_LENGTHS) * 3 * NODES, 2, moments)
+    frame, parameters, is_done = in_chunks(_search, 16 * 4 * len(_LENGTHS) * 3 * NODES, 2, moments)
     check_spread(parameters, _CAUSE)
     check_convergence(is_done)
 

@@ -2,24 +2,20 @@
 
 from typing import Any
 
-from ..._runtime.primitives import Real, entry, where
+from ..._runtime.primitives import Real, entry
 from ..._runtime.tables import Table
 from ..families.common import LOG_AREA
 from ..multiply import scaled
-
-
-def defined(w: Real, k: Real, natural: int) -> Real:
-    """The versine, with 0 for its NaN at a natural parameter of zero, where it does not matter."""
-    if natural:
-        w = where(k == 0, 0.0, w)
-    return w
+from ..pair import zero_if_uniform
 
 
 def log_prob(w: Real, k: Real, log_peak: Real, rule: Table, wrt_area: int, natural: int) -> Any:
-    return (log_peak - wrt_area * entry(rule, LOG_AREA) - k * defined(w, k, natural),)
+    return (log_peak - wrt_area * entry(rule, LOG_AREA) - k * zero_if_uniform(w, k, natural),)
 
 
-def gradients(grad: Real, w: Real, k: Real, mean: Real, natural: int) -> Any:
-    """In k, in w, and in w over k."""
-    slope = mean - defined(w, k, natural)
-    return scaled(grad, slope), scaled(grad, 0 * slope - k), scaled(grad, 0 * slope - 1)
+def gradients(
+    grad: Real, w: Real, k: Real, mean: Real, rule: Table, wrt_area: int, natural: int
+) -> Any:
+    slope = mean - zero_if_uniform(w, k, natural)
+    in_k, in_w = scaled(grad, slope), scaled(grad, 0 * slope - k)
+    return in_k, in_w, in_k, scaled(grad, 0 * slope - 1)

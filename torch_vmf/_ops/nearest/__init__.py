@@ -4,15 +4,13 @@ Torch's own derivatives of `svd` and `eigh` fail wherever two values tie. These 
 maximum is unique.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..._geometry import across, broadcast_shape, row_dot
+from ..._geometry import across, row_dot
 from ..._numerics.float64 import in_float64
 from ..._stop_gradient import stop_gradient
-from ..core import Gradients, Op
+from ..core import Gradients, Matrices, Needs, Op
 from ..masking import finite_rows, nan_unless
 from ..spectrum import QUATERNION, SYMMETRIC
 from . import portable
@@ -41,26 +39,20 @@ def _scaled(matrix: Tensor) -> Tensor:
     return matrix / size.masked_fill(size == 0, 1)
 
 
-class PolarFactor(Op):
+class PolarFactor(Op, name="nearest_PolarFactor"):
     """The Q of F = Q S, with S symmetric. The turn W = Q'dQ solves S W + W S = Q'dF - dF'Q."""
 
-    name = "nearest_PolarFactor"
-    schema = "(Tensor matrix) -> Tensor"
-    event_ranks = (2,)
-    waits = True
-    keeps_result = True
+    matrix: Matrices
+    waits = keeps_result = True
 
-    @staticmethod
-    def forward(matrix: Tensor) -> Tensor:
-        return in_float64(portable.polar_factor, matrix)
+    def forward(self) -> Tensor:
+        return in_float64(portable.polar_factor, self.matrix)
 
-    @staticmethod
-    def fake(matrix: Tensor) -> Tensor:
-        return matrix.new_empty(matrix.shape)
+    def fake(self) -> Tensor:
+        return self.empty(*self.matrix.shape[-2:])
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], matrix: Tensor, q: Tensor) -> Gradients:
-        stretch, inside = q.mT @ matrix, q.mT @ grad
+    def pullback(self, grad: Tensor, needs: Needs, q: Tensor) -> Gradients:
+        stretch, inside = q.mT @ self.matrix, q.mT @ grad
         turn = Solve.apply(stretch, inside - inside.mT, True)
         result = q @ (turn - turn.mT) / 2
         if q.shape[-2] > q.shape[-1]:
@@ -68,59 +60,42 @@ class PolarFactor(Op):
         return (result,)
 
 
-class TopEigenvector(Op):
+class TopEigenvector(Op, name="nearest_TopEigenvector"):
     """The v of a symmetric B. With the eigenvalue t, (t - B) dv is the part of dB v across v."""
 
-    name = "nearest_TopEigenvector"
-    schema = "(Tensor matrix) -> Tensor"
-    event_ranks = (2,)
-    waits = True
-    keeps_result = True
+    matrix: Matrices
+    waits = keeps_result = True
 
-    @staticmethod
-    def forward(matrix: Tensor) -> Tensor:
-        return in_float64(portable.top_eigenvector, matrix)
+    def forward(self) -> Tensor:
+        return in_float64(portable.top_eigenvector, self.matrix)
 
-    @staticmethod
-    def fake(matrix: Tensor) -> Tensor:
-        return matrix.new_empty(matrix.shape[:-1])
+    def fake(self) -> Tensor:
+        return self.empty(self.matrix.shape[-1])
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], matrix: Tensor, v: Tensor) -> Gradients:
+    def pullback(self, grad: Tensor, needs: Needs, v: Tensor) -> Gradients:
         row, eye = v[..., None, :], torch.eye(v.shape[-1], dtype=v.dtype, device=v.device)
         # Adding v v' makes the system regular, and changes nothing across v.
-        system = row_dot(row @ matrix, row) * eye - matrix + row.mT * row
+        system = row_dot(row @ self.matrix, row) * eye - self.matrix + row.mT * row
         return (row.mT * Solve.apply(system, across(grad, v)[..., None, :], False),)
 
 
-class Solve(Op):
+class Solve(Op, name="nearest_Solve"):
     """The X of X S = B, or of X S + S X = B, for a symmetric S. B = 0 gives 0 whatever S is."""
 
-    name = "nearest_Solve"
-    schema = "(Tensor system, Tensor right, bool two_sided) -> Tensor"
-    event_ranks = 2, 2
-    waits = True
-    keeps_result = True
+    system: Matrices
+    right: Matrices
+    two_sided: bool
+    waits = keeps_result = True
 
-    @staticmethod
-    def forward(system: Tensor, right: Tensor, two_sided: bool) -> Tensor:
-        return in_float64(lambda s, b: portable.solve(s, b, two_sided), system, right)
-
-    @staticmethod
-    def fake(system: Tensor, right: Tensor, two_sided: bool) -> Tensor:
-        return right.new_empty(
-            broadcast_shape(system.shape[:-2], right.shape[:-2]) + right.shape[-2:]
+    def forward(self) -> Tensor:
+        return in_float64(
+            lambda s, b: portable.solve(s, b, self.two_sided), self.system, self.right
         )
 
-    @staticmethod
-    def pullback(
-        grad: Tensor,
-        needs: Sequence[bool],
-        system: Tensor,
-        right: Tensor,
-        two_sided: bool,
-        x: Tensor,
-    ) -> Gradients:
-        solved = Solve.apply(system, grad, two_sided)
-        change = x.mT @ solved + solved @ x.mT if two_sided else x.mT @ solved
+    def fake(self) -> Tensor:
+        return self.empty(*self.right.shape[-2:])
+
+    def pullback(self, grad: Tensor, needs: Needs, x: Tensor) -> Gradients:
+        solved = Solve.apply(self.system, grad, self.two_sided)
+        change = x.mT @ solved + solved @ x.mT if self.two_sided else x.mT @ solved
         return -change, solved

@@ -6,14 +6,21 @@ its family's range gives NaN in its own row.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._precision import precise_dtype
 from ..._runtime.elementwise import Elementwise
-from ..core import Gradients, Op, is_differentiated, scale_gradient
+from ..core import (
+    Gradients,
+    Needs,
+    Op,
+    Scalars,
+    Vectors,
+    is_differentiated,
+    scale_gradient,
+)
 from ..direction import Length, Scale
 from ..families import family_for, rule_for, specialize
 from ..multiply import fused_scale_gradient, multiply
@@ -41,6 +48,11 @@ def natural_term(
     return NaturalTerm.apply(natural, float(dim), name, dtype or precise_dtype(natural.device))
 
 
+def square_term(name: str, square: Tensor, dim: float) -> Tensor:
+    """The same from the squares of those lengths, in the precise dtype."""
+    return SquareTerm.apply(square, float(dim), name, precise_dtype(square.device))
+
+
 def terms(names: Sequence[str], k: Tensor, dim: float, family: str = "vmf") -> Sequence[Tensor]:
     """Several terms in the precise dtype: from one launch, if no derivative is wanted."""
     if is_differentiated(k):
@@ -51,7 +63,7 @@ def terms(names: Sequence[str], k: Tensor, dim: float, family: str = "vmf") -> S
 def elongation(parameter: Tensor, dim: float, term_of: Callable[..., Tensor] = term) -> Tensor:
     """(A' - A/k) / k^2, the derivative of A/k in k^2 / 2, in a form that does not cancel.
 
-    It follows from k / A = d + k A_{d+2}. `term_of` is `term` or `natural_term`.
+    It follows from k / A = d + k A_{d+2}. `term_of` is `term` or one of its two relatives.
     """
     across, above = term_of("a_over_k", parameter, dim), dim + 2
     slope = term_of("a_over_k", parameter, above) + term_of("variance", parameter, above)
@@ -83,77 +95,86 @@ def _with_derivative(family: str, dim: float, name: str, dtype: torch.dtype) -> 
     return kernel(family, dim, (name, family_for(family, dim).DERIVATIVES.get(name, name)), dtype)
 
 
-class Term(Op):
+class Term(Op, name="normalizer_Term"):
     """It also returns the derivative, where that is another term."""
 
-    name = "normalizer_Term"
-    schema = "(Tensor k, str family, float dim, str name, ScalarType dtype) -> (Tensor, Tensor)"
-    event_ranks = (0,)
+    k: Scalars
+    family: str
+    dim: float
+    name: str
+    dtype: torch.dtype
+    outputs = 2
 
-    @staticmethod
-    def forward(k: Tensor, family: str, dim: float, name: str, dtype: torch.dtype) -> tuple:
-        return tuple(_with_derivative(family, dim, name, dtype)(k))
+    def forward(self) -> tuple:
+        return tuple(_with_derivative(self.family, self.dim, self.name, self.dtype)(self.k))
 
-    @staticmethod
-    def fake(k: Tensor, family: str, dim: float, name: str, dtype: torch.dtype) -> tuple:
-        return k.new_empty(k.shape, dtype=dtype), k.new_empty(k.shape, dtype=dtype)
+    def fake(self) -> tuple:
+        return self.empty(dtype=self.dtype), self.empty(dtype=self.dtype)
 
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], k: Tensor, family: str, dim: float, name: str, *_: Any
-    ) -> Gradients:
-        other = functools.partial(term, k=k, dim=dim, family=family)
-        if simple := family_for(family, dim).DERIVATIVES.get(name):
+    def pullback(self, grad: Tensor, needs: Needs, _: Tensor) -> Gradients:
+        other = functools.partial(term, k=self.k, dim=self.dim, family=self.family)
+        if simple := family_for(self.family, self.dim).DERIVATIVES.get(self.name):
             derivative = other(simple)
-        elif name == "dmean":
+        elif self.name == "dmean":
             derivative = -other("dvariance")
-        elif name == "dkl":
-            derivative = other("variance") + multiply(k, other("dvariance"))
-        elif name == "a_over_k":
-            derivative = multiply(k, elongation(k, dim))
+        elif self.name == "dkl":
+            derivative = other("variance") + multiply(self.k, other("dvariance"))
+        elif self.name == "a_over_k":
+            derivative = multiply(self.k, elongation(self.k, self.dim))
         else:
             raise NotImplementedError(_UNKNOWN)
         return (scale_gradient(grad, derivative),)
 
-    @classmethod
-    def fused_pullback(cls, grad: Tensor, *args: Any) -> Gradients:
-        _, _, family, dim, name, _, derivative = args
-        if name in family_for(family, dim).DERIVATIVES:
+    def fused_pullback(self, grad: Tensor, needs: Needs, derivative: Tensor) -> Gradients:
+        if self.name in family_for(self.family, self.dim).DERIVATIVES:
             return (fused_scale_gradient(grad, derivative),)
-        return cls.pullback(grad, *args)
+        return self.pullback(grad, needs, derivative)
 
 
-class NaturalTerm(Op):
+class NaturalTerm(Op, name="normalizer_NaturalTerm"):
     """It also returns the derivative in k^2 / 2, where that is another term."""
 
-    name = "normalizer_NaturalTerm"
-    schema = "(Tensor natural, float dim, str name, ScalarType dtype) -> (Tensor, Tensor)"
-    event_ranks = (1,)
+    natural: Vectors
+    dim: float
+    name: str
+    dtype: torch.dtype
+    outputs = 2
 
-    @staticmethod
-    def forward(natural: Tensor, dim: float, name: str, dtype: torch.dtype) -> tuple:
-        names = name, _NATURAL_DERIVATIVES.get(name, name)
-        return tuple(kernel("vmf", dim, names, dtype)(Length.forward(natural)))
+    def concentration(self) -> Tensor:
+        return Length(self.natural).forward()
 
-    @staticmethod
-    def fake(natural: Tensor, dim: float, name: str, dtype: torch.dtype) -> tuple:
-        return tuple(natural.new_empty(natural.shape[:-1], dtype=dtype) for _ in range(2))
+    def forward(self) -> tuple:
+        names = self.name, _NATURAL_DERIVATIVES.get(self.name, self.name)
+        return tuple(kernel("vmf", self.dim, names, self.dtype)(self.concentration()))
 
-    @staticmethod
-    def pullback(
-        grad: Tensor, needs: Sequence[bool], natural: Tensor, dim: float, name: str, *_: Any
-    ) -> Gradients:
-        if name in _NATURAL_DERIVATIVES:
-            derivative = natural_term(_NATURAL_DERIVATIVES[name], natural, dim)
-        elif name == "a_over_k":
-            derivative = elongation(natural, dim, natural_term)
-        else:
-            raise NotImplementedError(_UNKNOWN)
-        return (scale_gradient(scale_gradient(grad, derivative).unsqueeze(-1), natural),)
+    def fake(self) -> tuple:
+        return self.empty(dtype=self.dtype), self.empty(dtype=self.dtype)
 
-    @classmethod
-    def fused_pullback(cls, grad: Tensor, *args: Any) -> Gradients:
-        _, natural, _, name, _, derivative = args
-        if name in _NATURAL_DERIVATIVES:
-            return (Scale.apply(natural, fused_scale_gradient(grad, derivative), False),)
-        return cls.pullback(grad, *args)
+    def derivative(self, term_of: Callable[..., Tensor]) -> Tensor:
+        if self.name in _NATURAL_DERIVATIVES:
+            return term_of(_NATURAL_DERIVATIVES[self.name], self.natural, self.dim)
+        if self.name == "a_over_k":
+            return elongation(self.natural, self.dim, term_of)
+        raise NotImplementedError(_UNKNOWN)
+
+    def pullback(self, grad: Tensor, needs: Needs, _: Tensor) -> Gradients:
+        slope = scale_gradient(grad, self.derivative(natural_term))
+        return (scale_gradient(slope.unsqueeze(-1), self.natural),)
+
+    def fused_pullback(self, grad: Tensor, needs: Needs, derivative: Tensor) -> Gradients:
+        if self.name in _NATURAL_DERIVATIVES:
+            return (Scale.apply(self.natural, fused_scale_gradient(grad, derivative), False),)
+        return self.pullback(grad, needs, derivative)
+
+
+class SquareTerm(NaturalTerm, name="SquareTerm"):
+    """Its `natural` is that vector's squared length."""
+
+    natural: Scalars
+    fused_pullback = Op.fused_pullback  # type: ignore[assignment]
+
+    def concentration(self) -> Tensor:
+        return self.natural.clamp(min=0).sqrt_()
+
+    def pullback(self, grad: Tensor, needs: Needs, _: Tensor) -> Gradients:
+        return (scale_gradient(grad, self.derivative(square_term) / 2),)

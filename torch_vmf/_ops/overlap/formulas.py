@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ..._runtime.primitives import Real, entry, sqrt, where
 from ..._runtime.tables import Table
 from ..families.common import DIM, LOG_AREA
-from ..log_prob.formulas import defined
 from ..multiply import scaled
+from ..pair import zero_if_uniform
 
 family: Any = None  # Binding replaces this.
 
@@ -31,7 +31,7 @@ def squared_length(vercosine: Real, p_k: Real, q_k: Real) -> Real:
 
 def triangle(gap: Real, p_k: Real, q_k: Real, p_natural: int, q_natural: int) -> Triangle:
     """`gap` is the versine or, where it is negative, minus the vercosine."""
-    gap = defined(defined(gap, p_k, p_natural), q_k, q_natural)
+    gap = zero_if_uniform(zero_if_uniform(gap, p_k, p_natural), q_k, q_natural)
     versine, vercosine = where(gap < 0, 2 + gap, gap), where(gap < 0, -gap, 2 - gap)
     return Triangle(versine, vercosine, sqrt(squared_length(vercosine, p_k, q_k)))
 
@@ -95,7 +95,6 @@ def gradients(
     p_natural: int,
     q_natural: int,
 ) -> Any:
-    """For each law, the gradient in k, and that in the versine: over k, if the law is natural."""
     sides = triangle(gap, p_k, q_k, p_natural, q_natural)
     h = 1 - 0.5 * (kind == BHATTACHARYYA)
     if kind == MGF:
@@ -111,7 +110,7 @@ def gradients(
         q_pull = q_pull * q_k
     return (
         scaled(grad, _slope(p_k, p_a, p_mean, q_k, sides, joint)),
-        scaled(grad, _slope(q_k, q_a, q_mean, p_k, sides, joint)),
         scaled(grad, p_pull),
+        scaled(grad, _slope(q_k, q_a, q_mean, p_k, sides, joint)),
         scaled(grad, q_pull),
     )

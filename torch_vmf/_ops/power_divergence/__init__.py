@@ -3,18 +3,15 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._geometry import broadcast_shape
 from ..._precision import not_negative, precise_dtype
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
 from ..._stop_gradient import stop_gradient
-from ..core import Gradients, Op, scale_gradient
+from ..core import Gradients, Needs, Op, Scalars, scale_gradient
 from ..multiply import fused_scale_gradient, multiply
 from ..normalizer import term, terms
 from ..parameters import Polar
@@ -61,39 +58,37 @@ def _kernel(dim: int, dtype: torch.dtype, out: torch.dtype, name: str) -> Elemen
     return Elementwise(formulas.rise, [nodes], out, picks=picks, cost=4 * nodes.values[0])
 
 
-class Rise(Op):
+class Rise(Op, name="power_divergence_Rise"):
     """One of `formulas.Rise`. It also returns that one's derivatives, if they are known.
 
     The vercosine is 2 minus the versine, with more digits. It gets no gradient of its own.
     """
 
-    name = "power_divergence_Rise"
-    schema = (
-        "(Tensor k, Tensor versine, Tensor vercosine, int dim, ScalarType dtype, str name)"
-        " -> (Tensor, Tensor, Tensor)"
-    )
-    event_ranks = 0, 0, 0
+    k: Scalars
+    versine: Scalars
+    vercosine: Scalars
+    dim: int
+    dtype: torch.dtype
+    name: str
+    outputs = 3
 
-    @staticmethod
-    def forward(*args: Any) -> tuple:
-        dim, dtype, name = args[3:]
-        return tuple(_kernel(dim, dtype, precise_dtype(args[0].device), name)(*args[:3]))
+    def forward(self) -> tuple:
+        job = _kernel(self.dim, self.dtype, precise_dtype(self.k.device), self.name)
+        return tuple(job(self.k, self.versine, self.vercosine))
 
-    @staticmethod
-    def fake(k: Tensor, versine: Tensor, *_: Any) -> tuple:
-        return tuple(k.new_empty(broadcast_shape(k.shape, versine.shape)) for _ in range(3))
+    def fake(self) -> tuple:
+        return self.empty(), self.empty(), self.empty()
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        if args[5] not in _DERIVATIVES:
+    def pullback(self, grad: Tensor, needs: Needs, *_: Tensor) -> Gradients:
+        if self.name not in _DERIVATIVES:
             raise NotImplementedError("the power spherical KL has no third derivative")
+        same = self.k, self.versine, self.vercosine, self.dim, self.dtype
         return [
-            scale_gradient(grad, Rise.apply(*args[:5], name)) if need else None
-            for name, need in zip(_DERIVATIVES[args[5]], needs, strict=False)
+            scale_gradient(grad, Rise.apply(*same, name)) if need else None
+            for name, need in zip(_DERIVATIVES[self.name], needs, strict=False)
         ]
 
-    @classmethod
-    def fused_pullback(cls, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        if args[5] not in _DERIVATIVES:
-            return cls.pullback(grad, needs, *args)
-        return [fused_scale_gradient(grad, derivative) for derivative in args[6:]]
+    def fused_pullback(self, grad: Tensor, needs: Needs, *derivatives: Tensor) -> Gradients:
+        if self.name not in _DERIVATIVES:
+            return self.pullback(grad, needs)
+        return [fused_scale_gradient(grad, derivative) for derivative in derivatives]

@@ -1,14 +1,12 @@
 """All that fitting asks of a chunk of rows, dense or sparse: their lengths, and two products."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torch import Tensor
 
 from ..._geometry import contract, length, with_rank
 from ..._precision import precise_dtype
-from ..._runtime.backends import backend_for, dispatch
 from ..._sparse import SparseRows
-from ..core import is_differentiated
 from . import portable
 
 Chunk: TypeAlias = Tensor | SparseRows
@@ -22,27 +20,27 @@ def lengths(x: Chunk) -> Tensor:
     """The precise length of each row."""
     if isinstance(x, Tensor):
         return length(x).squeeze(-1)
-    return _run("sparse_lengths", upcast_rows(x))
+    return portable.sparse_lengths(x.to(precise_dtype(x.device)))
 
 
 def project(x: Chunk, vectors: Tensor) -> Tensor:
     """`vectors @ x.T`, of shape (K, rows)."""
     if isinstance(x, Tensor):
         return vectors @ x.T
-    return _run("sparse_project", x, vectors)
+    return portable.sparse_project(x, vectors)
 
 
 def combine(x: Chunk, weights: Tensor) -> Tensor:
     """`weights @ x`, of shape (K, d)."""
     if isinstance(x, Tensor):
         return weights @ x
-    return _run("sparse_combine", x, weights)
+    return portable.sparse_combine(x, weights)
 
 
 def sum_directions(x: Chunk, weights: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The weighted sum of the rows' directions, of this shape (..., d), and the rows' lengths."""
     if isinstance(x, Tensor) and len(shape) == 1:
-        return _run("sum_directions", x, weights)
+        return portable.sum_directions(x, weights)
     x = upcast_rows(x)
     row_lengths = lengths(x)
     factors = with_rank(weights, len(shape)) / with_rank(row_lengths, len(shape))
@@ -51,11 +49,3 @@ def sum_directions(x: Chunk, weights: Tensor, shape: tuple[int, ...]) -> tuple[T
     else:
         sums = combine(x, factors.reshape(len(x), -1).T)
     return sums.reshape(shape), row_lengths
-
-
-def _run(function: str, x: Chunk, *others: Tensor) -> Any:
-    """Only the CPU has kernels, and they have no derivatives."""
-    like = x if isinstance(x, Tensor) else x.values
-    if like.is_cpu and not is_differentiated(like, *others) and backend_for(like) == "numba":
-        return dispatch(__name__, function, like, x, *others)
-    return getattr(portable, function)(x, *others)

@@ -4,133 +4,115 @@ A point is an angle from its family, a uniform tangent and one reflection. `form
 reflection and the gradient, neither of which is a finite difference at a fixed seed.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from ..._geometry import broadcast_shape, direction_or_zero, expanded
+from ..._geometry import direction_or_zero, expanded
 from ..._precision import result_dtype, upcast
-from ..._runtime.backends import dispatch
 from ..._stop_gradient import stop_gradient
 from ..angle import AngleDerivative, ImplicitAngle
-from ..core import Gradients, Op, is_differentiated, new_seed
-from ..direction import Length
+from ..core import (
+    Gradients,
+    Needs,
+    Op,
+    Scalars,
+    Vectors,
+    is_differentiated,
+    new_seed,
+)
 from ..limits import limit_derivatives
+from ..parameters import Natural, Parameters
 from . import portable
 
-_ARGUMENTS = "(Tensor loc, Tensor k, Tensor seed, Generator? generator, str family, bool natural)"
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in `natural`"
 
 
 def draw(
-    loc: Tensor,
-    k: Tensor | None,
-    shape: torch.Size,
-    generator: Generator | None,
-    family: str = "vmf",
+    law: Parameters, shape: torch.Size, generator: Generator | None, family: str = "vmf"
 ) -> Tensor:
-    """Samples of shape (*shape, d). `loc` may have any length; without `k` it is natural."""
-    natural, seed = k is None, new_seed(loc, generator)
-    k = expanded(Length.apply(stop_gradient(loc)) if k is None else k, shape)
-    if not is_differentiated(loc, k):
-        return Sample.apply(loc, k, seed, generator, family, natural)
+    """Samples of shape (*shape, d)."""
+    loc, natural = law.vector, isinstance(law, Natural)
+    seed = new_seed(loc, generator)
+    k = expanded((Natural(stop_gradient(loc)) if natural else law).concentration(), shape)
     op = Rsample if loc.dtype.itemsize > 2 else RsampleInHalf
-    return op.apply(loc, k, seed, generator, family, natural)
+    return (op if is_differentiated(loc, k) else Sample).apply(
+        loc, k, seed, generator, family, natural
+    )
 
 
-def _fake(loc: Tensor, k: Tensor, natural: bool) -> tuple[Tensor, Tensor]:
-    shape = broadcast_shape(loc.shape[:-1], k.shape)
-    dtype = portable.angle_dtype(loc.dtype, k.dtype, natural)
-    return loc.new_empty((*shape, loc.shape[-1])), loc.new_empty(shape, dtype=dtype)
+class Sample(Op, name="sample_Sample"):
+    """With `natural`, `k` is the length of `loc`."""
+
+    loc: Vectors
+    k: Scalars
+    seed: Scalars
+    generator: Generator | None
+    family: str
+    natural: bool
+
+    def forward(self) -> Any:
+        arguments: Any = *self.arguments, self.outputs
+        results = portable.draw(*arguments)
+        return results[0] if self.outputs == 1 else results
+
+    def fake(self) -> Any:
+        x, chord = self.empty(self.loc.shape[-1]), self.empty(self.loc.shape[-1])
+        t = self.empty(dtype=portable.angle_dtype(self.loc.dtype, self.k.dtype, self.natural))
+        return x if self.outputs == 1 else (x, t, chord)[: self.outputs]
 
 
-class Sample(Op):
-    """With `natural`, `k` is the length of `loc`. A back end's `draw` gives its first `outputs`."""
-
-    name = "sample_Sample"
-    schema = _ARGUMENTS + " -> Tensor"
-    event_ranks = 1, 0, 0
-    is_random = True
-
-    @staticmethod
-    def forward(loc: Tensor, *args: Any) -> Tensor:
-        return dispatch(__name__, "draw", loc, 1, loc, *args)[0]
-
-    @staticmethod
-    def fake(loc: Tensor, k: Tensor, *args: Any) -> Tensor:
-        return _fake(loc, k, args[-1])[0]
-
-
-class Rsample(Op):
+class Rsample(Sample, name="sample_Rsample"):
     """It also returns t, the tangent of half the angle."""
 
-    name = "sample_Rsample"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor)"
-    event_ranks = 1, 0, 0
-    is_random = keeps_result = True
+    outputs, keeps_result = 2, True
 
-    @staticmethod
-    def forward(loc: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        return dispatch(__name__, "draw", loc, 2, loc, *args)
-
-    @staticmethod
-    def fake(loc: Tensor, k: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        return _fake(loc, k, args[-1])
-
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
+    def pullback(
+        self, grad: Tensor, needs: Needs, x: Tensor, t: Tensor, chord: Tensor | None = None
+    ) -> Gradients:
         """It is unbiased at every `loc` and `k`, so its own derivative through x and t is too."""
-        loc, k, _, _, family, natural, x, t, *chord = args
-        dim, dtype = loc.shape[-1], result_dtype(loc.dtype)
+        loc, k, natural, x = self.loc, self.k, self.natural, upcast(x)
+        constants = self.family, loc.shape[-1], result_dtype(loc.dtype)
         if natural:
             loc = limit_derivatives(loc, 0, _NO_SECOND_DERIVATIVE)
-        x = upcast(x)
-        if chord:
-            x = x + stop_gradient(direction_or_zero(loc)[0] + chord[0] - x)
-        t = ImplicitAngle.apply(k, upcast(t), family, dim, dtype)
-        dy_dk = AngleDerivative.apply(k, t, family, dim, dtype) if needs[1] or natural else 0 * t
+        if chord is not None:
+            x = x + stop_gradient(direction_or_zero(loc)[0] + chord - x)
+        t = ImplicitAngle.apply(k, upcast(t), *constants)
+        dy_dk = AngleDerivative.apply(k, t, *constants) if needs[1] or natural else 0 * t
         grad_loc, grad_k = portable.pull_back(grad, x, loc, k, t, dy_dk, False, natural)
         return grad_loc if needs[0] else None, grad_k if needs[1] else None
 
-    @classmethod
-    def fused_pullback(cls, grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        loc, k, _, _, family, natural, x, t, *chord = args
-        flags = needs[1] or natural, bool(chord), natural
-        return SampleBackward.apply(grad, chord[0] if chord else x, loc, k, t, family, *flags)
+    def fused_pullback(
+        self, grad: Tensor, needs: Needs, x: Tensor, t: Tensor, chord: Tensor | None = None
+    ) -> Gradients:
+        flags = needs[1] or self.natural, chord is not None, self.natural
+        x = x if chord is None else chord
+        return SampleBackward.apply(grad, x, self.loc, self.k, t, self.family, *flags)
 
 
-class RsampleInHalf(Rsample):
+class RsampleInHalf(Rsample, name="sample_RsampleInHalf"):
     """Half precision rounds a tight sample's tangent away, so this also returns x - mu."""
 
-    name = "sample_RsampleInHalf"
-    schema = _ARGUMENTS + " -> (Tensor, Tensor, Tensor)"
-
-    @staticmethod
-    def forward(loc: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        return dispatch(__name__, "draw", loc, 3, loc, *args)
-
-    @staticmethod
-    def fake(loc: Tensor, k: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        x, t = _fake(loc, k, args[-1])
-        return x, t, torch.empty_like(x)
+    outputs = 3
 
 
-class SampleBackward(Op):
+class SampleBackward(Op, name="sample_SampleBackward"):
     """Each row's gradient in `loc` and in `k`. With `is_chord`, `x` holds x - mu."""
 
-    name = "sample_SampleBackward"
-    schema = (
-        "(Tensor grad, Tensor x, Tensor loc, Tensor k, Tensor t, str family, bool needs_k,"
-        " bool is_chord, bool natural) -> (Tensor, Tensor)"
-    )
-    event_ranks = 1, 1, 1, 0, 0
+    grad: Vectors
+    x: Vectors
+    loc: Vectors
+    k: Scalars
+    t: Scalars
+    family: str
+    needs_k: bool
+    is_chord: bool
+    natural: bool
+    outputs = 2
 
-    @staticmethod
-    def forward(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-        return dispatch(__name__, "backward", grad, grad, *args)
+    def forward(self) -> tuple[Tensor, Tensor]:
+        return portable.backward(*self.arguments)
 
-    @staticmethod
-    def fake(grad: Tensor, x: Tensor, loc: Tensor, k: Tensor, t: Tensor, *_: Any) -> tuple:
-        return x.new_empty(x.shape), t.new_empty(t.shape)
+    def fake(self) -> tuple[Tensor, Tensor]:
+        return self.empty(self.x.shape[-1], dtype=self.x.dtype), self.empty(dtype=self.t.dtype)

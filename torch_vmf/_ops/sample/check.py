@@ -17,7 +17,7 @@ def compare_with_portable(device: torch.device) -> None:
     numbers = torch.arange(_ROWS * _DIM, dtype=torch.float32, device="cpu").view(_ROWS, _DIM)
     loc, grad, k = numbers.square().cos(), numbers.sin(), numbers[:, 0] / 8
     seed = torch.ones((), dtype=torch.int64, device=device)
-    x, t = Rsample.forward(loc.to(device), k.to(device), seed, None, "vmf", False)
+    x, t = Rsample(loc.to(device), k.to(device), seed, None, "vmf", False).forward()
     given = [tensor.cpu() for tensor in (grad, x, loc, k, t)]
     found = [result.cpu() for result in _rest_of_step(*(tensor.to(device) for tensor in given))]
     with use_backend("portable"):
@@ -32,5 +32,5 @@ def compare_with_portable(device: torch.device) -> None:
 
 
 def _rest_of_step(grad: Tensor, x: Tensor, loc: Tensor, k: Tensor, t: Tensor) -> list[Tensor]:
-    gradients = SampleBackward.forward(grad, x, loc, k, t, "vmf", True, False, False)
-    return [*gradients, *Term.forward(k, "vmf", float(_DIM), "a", k.dtype)]
+    gradients = SampleBackward(grad, x, loc, k, t, "vmf", True, False, False).forward()
+    return [*gradients, *Term(k, "vmf", float(_DIM), "a", k.dtype).forward()]

@@ -44,13 +44,13 @@ from .portable import angle_dtype
 
 
 def draw(
-    outputs: int,
     loc: Tensor,
     k: Tensor,
     seed: Tensor,
     generator: Generator | None,
     family: str,
     natural: bool,
+    outputs: int,
     rescaled: bool = False,
 ) -> tuple[Tensor, ...]:
     loc = dense(loc)
@@ -59,7 +59,7 @@ def draw(
     t, chord = new_angle() if outputs > 1 else x, new_sample() if outputs > 2 else x
     if launch(x, t, chord, loc, k, seed) and not rescaled:
         loc = loc.detach() / largest_entries(loc)
-        return draw(outputs, loc, k, seed, generator, family, natural, True)
+        return draw(loc, k, seed, generator, family, natural, outputs, True)
     return (x, t, chord)[:outputs]
 
 

@@ -36,13 +36,13 @@ _MOST_UNROLLED = 8
 
 
 def draw(
-    outputs: int,
     loc: Tensor,
     k: Tensor,
     seed: Tensor,
     generator: Generator | None,
     family: str,
     natural: bool,
+    outputs: int,
 ) -> tuple[Tensor, ...]:
     loc = whole_rows(loc)
     launch, shape, real = _plan(form(loc), form(k), outputs, family, natural)
@@ -79,7 +79,7 @@ def backward(
     natural: bool,
 ) -> tuple[Tensor, Tensor]:
     dim, dtype = loc.shape[-1], result_dtype(loc.dtype)
-    dy_dk = AngleDerivative.forward(k, t, family, dim, dtype) if needs_k else t
+    dy_dk = AngleDerivative(k, t, family, dim, dtype).forward() if needs_k else t
     tensors = whole_rows(grad), whole_rows(x), whole_rows(loc), k, t, dy_dk
     launch, shape = _plan_backward(is_chord, natural, *map(form, tensors))
     grad_loc, grad_k = x.new_empty(shape), t.new_empty(shape[:-1])

@@ -5,6 +5,7 @@ from torch import Generator, Tensor
 
 from ..._geometry import broadcast_shape, direction_or_zero, row_dot
 from ..._precision import result_dtype, rounds_products, upcast
+from ..._runtime.backends import with_kernels
 from ..._runtime.chunks import chunks, distinct
 from ..angle import AngleDerivative
 from ..angle.portable import draw_half_tangents, scratch_bytes
@@ -18,14 +19,15 @@ def angle_dtype(loc: torch.dtype, k: torch.dtype, natural: bool) -> torch.dtype:
     return result_dtype(loc) if natural else result_dtype(loc, k)
 
 
+@with_kernels("numba", "triton")
 def draw(
-    outputs: int,
     loc: Tensor,
     k: Tensor,
     seed: Tensor,
     generator: Generator | None,
     family: str,
     natural: bool,
+    outputs: int,
 ) -> tuple[Tensor, ...]:
     """Uses `generator` and not `seed`, because reading a seed would wait for the device."""
     shape, dim = broadcast_shape(loc.shape[:-1], k.shape), loc.shape[-1]
@@ -87,6 +89,7 @@ def _pays_to_batch(z: Tensor, mu: Tensor) -> bool:
     return z.shape[-2] >= _LEAST_BATCHED_ROWS and z.shape[-1] >= _LEAST_BATCHED_DIM
 
 
+@with_kernels("numba", "triton")
 def backward(
     grad: Tensor,
     x: Tensor,
@@ -98,7 +101,7 @@ def backward(
     *flags: bool,
 ) -> tuple[Tensor, Tensor]:
     shape, dtype = t.shape, result_dtype(loc.dtype)
-    dy_dk = AngleDerivative.forward(k, t, family, x.shape[-1], dtype) if needs_k else t
+    dy_dk = AngleDerivative(k, t, family, x.shape[-1], dtype).forward() if needs_k else t
     grad_loc, grad_k = x.new_empty(x.shape), t.new_empty(shape)
     loc, k = loc.expand_as(x), k.expand(shape)
     for chunk in chunks(shape, 64 * x.shape[-1] + 256, x):

@@ -10,93 +10,83 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._geometry import broadcast_shape
 from ..._numerics.float64 import in_float64, seeded_generator
 from ..._stop_gradient import stop_gradient
 from ..batching import mapped_first
-from ..core import Gradients, Op
-from ..limits import limit_derivatives
+from ..core import Gradients, Matrices, Needs, Op, Scalars, Vectors
+from ..limits import forbid_derivative
 from ..spectrum import FORMS
 from . import portable
 
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in `matrix` or in `natural`"
 
 
-class SampleBingham(Op):
+class SampleBingham(Op, name="sample_bingham_SampleBingham"):
     """A unit vector for each entry of `rows`, which gives only its shape.
 
     The further output has B's eigenvectors as columns, above a last row of their depths.
     """
 
-    name = "sample_bingham_SampleBingham"
-    schema = "(Tensor natural, Tensor rows, Tensor seed, str form) -> (Tensor x, Tensor spectrum)"
-    event_ranks = 2, 0, 0
-    waits = True
-    is_random = keeps_result = True
+    natural: Matrices
+    rows: Scalars
+    seed: Scalars
+    form: str
+    outputs, waits, keeps_result = 2, True, True
 
-    @staticmethod
-    def forward(natural: Tensor, rows: Tensor, seed: Tensor, form: str) -> tuple[Tensor, Tensor]:
-        draw = partial(portable.draw, FORMS[form], rows.shape, seeded_generator(seed))
-        return in_float64(draw, natural)
+    def forward(self) -> tuple[Tensor, Tensor]:
+        generator = seeded_generator(self.seed)
+        draw = partial(portable.draw, FORMS[self.form], self.rows.shape, generator)
+        return in_float64(draw, self.natural)
 
-    @staticmethod
-    def fake(natural: Tensor, rows: Tensor, seed: Tensor, form: str) -> tuple[Tensor, Tensor]:
-        batch, dim = natural.shape[:-2], FORMS[form].dimension(natural)
-        return natural.new_empty((*rows.shape, dim)), natural.new_empty((*batch, dim + 1, dim))
+    def fake(self) -> tuple[Tensor, Tensor]:
+        batch, dim = self.natural.shape[:-2], FORMS[self.form].dimension(self.natural)
+        return self.empty(dim), self.natural.new_empty((*batch, dim + 1, dim))
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        natural, _, _, form, x, spectrum = args
-        gradient = FORMS[form].adjoint(Pullback.apply(spectrum, stop_gradient(x), grad))
-        # As a factor, the guard also reaches derivatives of this gradient's transpose.
-        return (gradient * (1 + 0 * limit_derivatives(natural, 0, _NO_SECOND_DERIVATIVE)),)
+    def pullback(self, grad: Tensor, needs: Needs, x: Tensor, spectrum: Tensor) -> Gradients:
+        gradient = FORMS[self.form].adjoint(Pullback.apply(spectrum, stop_gradient(x), grad))
+        return (forbid_derivative(gradient, self.natural, _NO_SECOND_DERIVATIVE),)
 
 
-class Pullback(Op):
+class Pullback(Op, name="sample_bingham_Pullback"):
     """The gradient in B, summed over the samples that share it. It is linear in the cotangent.
 
     A sample's Jacobian has d^3 entries, so it is applied and never stored.
     """
 
-    name = "sample_bingham_Pullback"
-    schema = "(Tensor spectrum, Tensor x, Tensor cotangent) -> Tensor"
-    event_ranks = 2, 1, 1
+    spectrum: Matrices
+    x: Vectors
+    cotangent: Vectors
 
-    @staticmethod
-    def forward(spectrum: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
-        return in_float64(portable.pull_back, spectrum, x, cotangent)
+    def forward(self) -> Tensor:
+        return in_float64(portable.pull_back, *self.arguments)
 
-    @staticmethod
-    def fake(spectrum: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
-        return spectrum.new_empty(spectrum[..., :-1, :].shape)
+    def fake(self) -> Tensor:
+        return self.spectrum.new_empty(self.spectrum[..., :-1, :].shape)
 
     @classmethod
     def vmap(cls, info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Tensor, int]:
         """Each member gets a copy of the spectrum, so that their gradients are not summed."""
-        spectrum = mapped_first(args[0], axes[0], info.batch_size)
-        result, _ = super().vmap(info, (0, *axes[1:]), spectrum, *args[1:])
+        spectrum, x, cotangent = args
+        spectrum = mapped_first(spectrum, axes[0], info.batch_size)
+        result, _ = super().vmap(info, (0, *axes[1:]), spectrum, x, cotangent)
         return result.reshape(spectrum[..., :-1, :].shape), 0
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        return None, None, Pushforward.apply(*args[:2], grad)
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        return None, None, Pushforward.apply(self.spectrum, self.x, grad)
 
 
-class Pushforward(Op):
+class Pushforward(Op, name="sample_bingham_Pushforward"):
     """The samples' change along a tangent of B: the transpose of `Pullback`."""
 
-    name = "sample_bingham_Pushforward"
-    schema = "(Tensor spectrum, Tensor x, Tensor tangent) -> Tensor"
-    event_ranks = 2, 1, 2
+    spectrum: Matrices
+    x: Vectors
+    tangent: Matrices
 
-    @staticmethod
-    def forward(spectrum: Tensor, x: Tensor, tangent: Tensor) -> Tensor:
-        return in_float64(portable.push_forward, spectrum, x, tangent)
+    def forward(self) -> Tensor:
+        return in_float64(portable.push_forward, *self.arguments)
 
-    @staticmethod
-    def fake(spectrum: Tensor, x: Tensor, tangent: Tensor) -> Tensor:
-        return x.new_empty((*broadcast_shape(x.shape[:-1], tangent.shape[:-2]), x.shape[-1]))
+    def fake(self) -> Tensor:
+        return self.empty(self.x.shape[-1])
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        return None, None, Pullback.apply(*args[:2], grad)
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        return None, None, Pullback.apply(self.spectrum, self.x, grad)

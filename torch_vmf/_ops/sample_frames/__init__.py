@@ -3,23 +3,21 @@
 from torch import Tensor
 
 from ..._numerics.float64 import in_float64, seeded_generator
-from ..core import Op
+from ..core import Matrices, Op, Scalars
 from . import portable
 
 
-class SampleFrames(Op):
+class SampleFrames(Op, name="sample_frames_SampleFrames"):
     """A frame for each entry of `rows`, which gives only its shape."""
 
-    name = "sample_frames_SampleFrames"
-    schema = "(Tensor natural, Tensor rows, Tensor seed) -> Tensor"
-    event_ranks = 2, 0, 0
+    natural: Matrices
+    rows: Scalars
+    seed: Scalars
     waits = True
-    is_random = True
 
-    @staticmethod
-    def forward(natural: Tensor, rows: Tensor, seed: Tensor) -> Tensor:
-        return in_float64(lambda f: portable.draw(f, rows.shape, seeded_generator(seed)), natural)
+    def forward(self) -> Tensor:
+        generator = seeded_generator(self.seed)
+        return in_float64(lambda f: portable.draw(f, self.rows.shape, generator), self.natural)
 
-    @staticmethod
-    def fake(natural: Tensor, rows: Tensor, seed: Tensor) -> Tensor:
-        return natural.new_empty(rows.shape + natural.shape[-2:])
+    def fake(self) -> Tensor:
+        return self.empty(*self.natural.shape[-2:])

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 
 from ..._numerics.rejection import first_accepted
 from ..normalizer import term
+from ..parameters import Natural
 from ..sample import draw as draw_direction
 
 
@@ -53,7 +54,7 @@ def _propose(axes: Tensor, bounds: Tensor, generator: Generator) -> tuple[Tensor
     if dim == 1:
         is_positive = uniform[1, kept, None, None] < torch.sigmoid(2 * axes)
         return 2 * is_positive.double() - 1, kept
-    first = draw_direction(axes[..., 0], None, kept.shape, generator)[..., None]
+    first = draw_direction(Natural(axes[..., 0]), kept.shape, generator)[..., None]
     if columns == 1 or not len(kept):
         return first.expand_as(axes), kept
     rest, alive = _propose(in_complement(axes[..., 1:], first), bounds[kept, 1:], generator)

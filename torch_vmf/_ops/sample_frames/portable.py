@@ -13,6 +13,7 @@ from torch import Generator, Tensor
 from ..._numerics.limits import check_range
 from ..._numerics.rejection import chunks, first_accepted, parameter_index
 from ..cumulants.partition import partition
+from ..parameters import Natural
 from ..sample import draw as draw_direction
 from .hoff import column_partition, draw_whole, in_complement, joined
 
@@ -39,7 +40,7 @@ def _draw(factors: list[Tensor], index: Tensor, generator: Generator) -> Tensor:
         return draw_whole(axes, index, generator) @ vh[index]
 
     def propose(own: Tensor) -> tuple[Tensor, Tensor]:
-        x = draw_direction(axes[own, :, 0], None, own.shape, generator)[..., None]
+        x = draw_direction(Natural(axes[own, :, 0]), own.shape, generator)[..., None]
         projected = _projected_values(u[own, :, 1:].mT @ x, s[own, 1:])
         level = s.new_empty(len(own)).uniform_(generator=generator).log()
         kept = _is_accepted(level, x.shape[1] - 1, projected, s[own, 1:]).nonzero()[:, 0]

@@ -7,8 +7,8 @@ sin^2(theta)). Given that angle, the other two coordinates are a Bingham sample 
 import torch
 from torch import Tensor
 
-from ..._numerics.float64 import in_chunks
 from ..._precision import constant
+from ..._runtime.chunks import in_chunks
 from ..._runtime.tables import gauss_legendre
 from ..cumulants import diagonal
 from ..cumulants import portable as cumulants
@@ -25,10 +25,10 @@ def along_parameters(parameters: Tensor, x: Tensor) -> Tensor:
     """dx / d(k, ovalness), of shape (..., 2, 3)."""
     ovalness, sizes = parameters[..., 1], parameters.abs()
     natural, along_k = diagonal.kent(sizes), diagonal.kent(constant([1, 0], x))
-    mean = cumulants.moments(natural, False, "diagonal", ())[1]
-    variance = cumulants.covariance(natural, None, along_k, "diagonal", ())[..., 0, 0]
+    mean = cumulants.moments(natural, False, "diagonal")[1]
+    variance = cumulants.covariance(natural, None, along_k, "diagonal")[..., 0, 0]
     moments = torch.stack([mean[..., 0, 0], variance.sqrt(), mean[..., 1, 1] - mean[..., 1, 2]], -1)
-    velocity = in_chunks(_velocity, _NODES, 1, sizes, moments, major_first(x, ovalness))
+    velocity = in_chunks(_velocity, 16 * _NODES, 1, sizes, moments, major_first(x, ovalness))
     velocity[..., 1, :] *= torch.where(ovalness >= 0, 1, -1)[..., None]
     return major_first(velocity, ovalness[..., None])
 

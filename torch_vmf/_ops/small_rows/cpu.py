@@ -1,6 +1,6 @@
 """Numba kernels that give each lane a row of a few float64 numbers, such as a small matrix.
 
-A kernel takes `(start, stop, rows, *constants, out, source, *shared)`, where the range counts
+A kernel takes `(start, stop, rows, *constants, out, source)`, where the range counts
 groups of LANES rows. It copies a group to its stack, where `get` and `put` reach one entry of all
 its rows.
 """
@@ -26,21 +26,17 @@ def launch_rows(
     source: Tensor,
     size: int,
     constants: tuple[Any, ...],
-    *shared: Tensor,
 ) -> Tensor:
     """From rows (..., m) to rows (..., size). `cost` is roughly the nanoseconds for each."""
     columns = source.movedim(-1, 0).contiguous()
     out = columns.new_empty(size, *source.shape[:-1])
-    _plan(kernel, cost, source.shape[:-1].numel(), constants, len(shared))(out, columns, *shared)
+    _plan(kernel, cost, source.shape[:-1].numel(), constants)(out, columns)
     return out.movedim(0, -1)
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(
-    kernel: Kernel, cost: float, rows: int, constants: tuple[Any, ...], shared: int
-) -> Launch:
-    dtypes = [torch.float64] * (2 + shared)
-    return kernel.plan(-(-rows // LANES), cost * LANES, dtypes, (rows, *constants))
+def _plan(kernel: Kernel, cost: float, rows: int, constants: tuple[Any, ...]) -> Launch:
+    return kernel.plan(-(-rows // LANES), cost * LANES, [torch.float64] * 2, (rows, *constants))
 
 
 def get(group: Pointer, index: int) -> Real:

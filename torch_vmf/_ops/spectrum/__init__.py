@@ -8,18 +8,13 @@ from torch import Tensor
 
 from ..._numerics.limits import check_range
 from ..._precision import constant
-from ..small_rows import dispatch_small
+from .portable import eigh
 
 
 class Spectrum(NamedTuple):
     top: Tensor  # (...): the largest eigenvalue of B
     depths: Tensor  # (..., d): how far each eigenvalue is below it, ascending from 0
     axes: Tensor  # (..., d, d): the eigenvectors, as columns
-
-
-def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh`, for symmetric float64 matrices whose entries are below 1e301."""
-    return dispatch_small(__name__, "eigh", matrix)
 
 
 class QuadraticForm:

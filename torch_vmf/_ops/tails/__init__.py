@@ -3,19 +3,19 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._geometry import broadcast_shape
-from ..._precision import precise_dtype, upcast
+from ..._precision import precise_dtype
 from ..._runtime.binding import in_torch
 from ..._runtime.elementwise import Elementwise
 from ..._runtime.tables import Table
 from ..._stop_gradient import stop_gradient
 from ..angle import AngleDerivative
-from ..core import Gradients, Op, scale_gradient
+from ..core import Gradients, Needs, Op, Scalars, scale_gradient
 from ..families import family_for, nodes_for, rule_for, specialize
 from ..families.common import LOG_SINE_INTEGRAL
 from ..normalizer import kernel, term
@@ -50,14 +50,31 @@ def _kernels(
     )
 
 
-def _run(formula: Any, k: Tensor, value: Tensor, family: str, dim: int, *args: Any) -> Any:
-    normalizer, job = _kernels(formula, family, dim, precise_dtype(k.device), *args)
+def _run(
+    formula: Any,
+    k: Tensor,
+    value: Tensor,
+    family: str,
+    dim: int,
+    dtype: torch.dtype,
+    *flags: int,
+    results: int = 1,
+) -> Sequence[Tensor]:
+    wide = precise_dtype(k.device)
+    normalizer, job = _kernels(formula, family, dim, wide, dtype, results, *map(int, flags))
     return job(k, normalizer(k)[0], value)
 
 
-def _new(k: Tensor, value: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    shape = broadcast_shape(k.shape, value.shape)
-    return value.new_empty(shape, dtype=dtype or precise_dtype(k.device))
+class _AtValue(Op):
+    k: Scalars
+    value: Scalars
+    family: str
+    dim: int
+    dtype: torch.dtype
+    variable: int
+
+    def fake(self) -> Tensor:
+        return self.empty(dtype=self.dtype)
 
 
 def log_density(k: Tensor, y: Tensor, family: str, dim: int) -> Tensor:
@@ -71,115 +88,86 @@ def log_density(k: Tensor, y: Tensor, family: str, dim: int) -> Tensor:
     return (dim - 1) * log_sine + (offset - k * statistic)
 
 
-class AngleLogProb(Op):
+class AngleLogProb(_AtValue, name="AngleLogProb"):
     """`formulas.log_prob`. It has no derivative."""
 
-    name = "tails_AngleLogProb"
-    schema = (
-        "(Tensor k, Tensor value, str family, int dim, ScalarType dtype, int variable,"
-        " int doublings, int sines) -> Tensor"
-    )
-    event_ranks = 0, 0
+    log2_scale: int
+    sine_power: int
 
-    @staticmethod
-    def forward(k: Tensor, value: Tensor, family: str, dim: int, dtype: Any, *flags: int) -> Tensor:
-        return _run(formulas.log_prob, k, value, family, dim, dtype, 1, *flags)[0]
-
-    @staticmethod
-    def fake(k: Tensor, value: Tensor, family: str, dim: int, dtype: Any, *_: int) -> Tensor:
-        return _new(k, value, dtype)
+    def forward(self) -> Tensor:
+        return _run(formulas.log_prob, *self.arguments)[0]
 
 
-class Tail(Op):
+class Tail(_AtValue, name="tails_Tail"):
     """The mass above the value's y with `upper`, else below it. For derivatives use `LogTail`."""
 
-    name = "tails_Tail"
-    schema = (
-        "(Tensor k, Tensor value, str family, int dim, ScalarType dtype, int variable, bool upper,"
-        " bool in_logs) -> Tensor"
-    )
-    event_ranks = 0, 0
+    upper: bool
+    in_logs: bool
 
-    @staticmethod
-    def forward(
-        k: Tensor, value: Tensor, family: str, dim: int, dtype: torch.dtype, *flags: int
-    ) -> Tensor:
-        return _run(formulas.tail, k, value, family, dim, dtype, 1, *map(int, flags))[0]
-
-    @staticmethod
-    def fake(
-        k: Tensor, value: Tensor, family: str, dim: int, dtype: torch.dtype, *_: int
-    ) -> Tensor:
-        return _new(k, value, dtype)
+    def forward(self) -> Tensor:
+        return _run(formulas.tail, *self.arguments)[0]
 
 
-class LogTail(Op):
+class LogTail(Op, name="tails_LogTail"):
     """Of y, in the precise dtype. It also returns its derivative in y."""
 
-    name = "tails_LogTail"
-    schema = "(Tensor k, Tensor y, str family, int dim, bool upper) -> (Tensor, Tensor)"
-    event_ranks = 0, 0
-    keeps_result = True
+    k: Scalars
+    y: Scalars
+    family: str
+    dim: int
+    upper: bool
+    outputs, keeps_result = 2, True
 
-    @staticmethod
-    def forward(k: Tensor, y: Tensor, family: str, dim: int, upper: bool) -> tuple:
-        return tuple(_run(formulas.tail, k, y, family, dim, y.dtype, 2, Y, int(upper), 1))
+    def forward(self) -> tuple:
+        k, y, family, dim, upper = self.arguments
+        return tuple(_run(formulas.tail, k, y, family, dim, y.dtype, Y, upper, True, results=2))
 
-    @staticmethod
-    def fake(k: Tensor, y: Tensor, *_: Any) -> tuple:
-        return _new(k, y), _new(k, y)
+    def fake(self) -> tuple:
+        return self.empty(dtype=self.y.dtype), self.empty(dtype=self.y.dtype)
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        k, y, family, dim, _, result, slope = args
-        at_end = y.isinf()
-        y = y.masked_fill(at_end, 0)
+    def pullback(self, grad: Tensor, needs: Needs, result: Tensor, slope: Tensor) -> Gradients:
+        at_end = self.y.isinf()
+        y = self.y.masked_fill(at_end, 0)
         # This is the log of the slope. Far out it cancels, so it supplies only the derivatives.
-        logarithm = log_density(k, y, family, dim) - result.masked_fill(at_end, 0)
+        logarithm = log_density(self.k, y, self.family, self.dim) - result.masked_fill(at_end, 0)
         grad_y = scale_gradient(grad, slope * (logarithm - stop_gradient(logarithm)).exp())
         if not needs[0]:
             return None, grad_y
-        return scale_gradient(
-            -grad_y, AngleDerivative.apply(k, y.exp(), family, dim, y.dtype)
-        ), grad_y
+        dy_dk = AngleDerivative.apply(self.k, y.exp(), self.family, self.dim, y.dtype)
+        return scale_gradient(-grad_y, dy_dk), grad_y
 
 
-class Quantile(Op):
+class Quantile(Op, name="tails_Quantile"):
     """The value whose y has this mass above it with `upper`, else below it.
 
     Only the variable y has derivatives. At a mass of 0 or 1 they are zero.
     """
 
-    name = "tails_Quantile"
-    schema = (
-        "(Tensor k, Tensor mass, str family, int dim, ScalarType dtype, int variable, bool upper)"
-        " -> Tensor"
-    )
-    event_ranks = 0, 0
+    k: Scalars
+    mass: Scalars
+    family: str
+    dim: int
+    dtype: torch.dtype
+    variable: int
+    upper: bool
     keeps_result = True
 
-    @staticmethod
-    def forward(
-        k: Tensor, mass: Tensor, family: str, dim: int, dtype: torch.dtype, *flags: int
-    ) -> Tensor:
-        return _run(formulas.quantile, k, mass, family, dim, dtype, 1, *map(int, flags))[0]
+    def forward(self) -> Tensor:
+        return _run(formulas.quantile, *self.arguments)[0]
 
-    @staticmethod
-    def fake(k: Tensor, mass: Tensor, family: str, dim: int, dtype: torch.dtype, *_: int) -> Tensor:
-        return _new(k, mass, dtype)
+    def fake(self) -> Tensor:
+        return self.empty(dtype=self.dtype)
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        k, _, family, dim, dtype, variable, upper, y = args
-        assert variable == Y
+    def pullback(self, grad: Tensor, needs: Needs, y: Tensor) -> Gradients:
+        assert self.variable == Y
         grad, y = grad.masked_fill(y.isinf(), 0), y.masked_fill(y.isinf(), 0)
         grad_k = grad_mass = None
         if needs[0]:
-            grad_k = scale_gradient(grad, AngleDerivative.apply(k, y.exp(), family, dim, dtype))
+            dy_dk = AngleDerivative.apply(self.k, y.exp(), self.family, self.dim, self.dtype)
+            grad_k = scale_gradient(grad, dy_dk)
         if needs[1]:
-            grad_mass = scale_gradient(
-                -grad if upper else grad, (-log_density(k, y, family, dim)).exp()
-            )
+            dy_dmass = (-log_density(self.k, y, self.family, self.dim)).exp()
+            grad_mass = scale_gradient(-grad if self.upper else grad, dy_dmass)
         return grad_k, grad_mass
 
 
@@ -191,27 +179,26 @@ def _expectation(family: str, dim: int, dtype: torch.dtype, *flags: int) -> Elem
     )
 
 
-class Expectation(Op):
+class Expectation(Op, name="tails_Expectation"):
     """The derivative of this order in k of E[(value - centre)^power]. `centre` is a constant."""
 
-    name = "tails_Expectation"
-    schema = (
-        "(Tensor k, Tensor centre, str family, int dim, int variable, int power, int order)"
-        " -> Tensor"
-    )
-    event_ranks = 0, 0
+    k: Scalars
+    centre: Scalars
+    family: str
+    dim: int
+    variable: int
+    power: int
+    order: int
 
-    @staticmethod
-    def forward(k: Tensor, centre: Tensor, family: str, dim: int, *flags: int) -> Tensor:
-        return _expectation(family, dim, upcast(centre).dtype, *flags)(k, centre)[0]
+    def forward(self) -> Tensor:
+        wide, flags = precise_dtype(self.k.device), (self.variable, self.power, self.order)
+        return _expectation(self.family, self.dim, wide, *flags)(self.k, self.centre)[0]
 
-    @staticmethod
-    def fake(k: Tensor, centre: Tensor, *_: Any) -> Tensor:
-        return _new(k, centre)
+    def fake(self) -> Tensor:
+        return self.empty(dtype=precise_dtype(self.k.device))
 
-    @staticmethod
-    def pullback(grad: Tensor, needs: Sequence[bool], *args: Any) -> Gradients:
-        *same, order = args
-        if order == 2:
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        if self.order == 2:
             raise NotImplementedError("the moments of an angle have no third derivative")
-        return (scale_gradient(grad, Expectation.apply(*same, order + 1)),)
+        following = replace(self, order=self.order + 1)
+        return (scale_gradient(grad, self.apply(*following.arguments)),)

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from ..._geometry import across, contract, direction_or_zero, dot, is_pairwise, unit
 from ..._precision import upcast
+from ..._runtime.backends import with_kernels
 
 
+@with_kernels("numba", "triton")
 def versine(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
     first, second = unit(first), unit(second)
     if is_pairwise(first.shape, second.shape):
@@ -16,8 +18,11 @@ def versine(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
     return result.to(dtype).contiguous()
 
 
-def backward(pull: Tensor, *args: object) -> Tensor:
-    return pull_back(pull, *args).to(pull.dtype).contiguous()  # type: ignore[arg-type]
+@with_kernels("numba", "triton")
+def backward(
+    pull: Tensor, radial: Tensor | None, moved: Tensor, fixed: Tensor, natural: bool
+) -> Tensor:
+    return pull_back(pull, radial, moved, fixed, natural).to(pull.dtype).contiguous()
 
 
 def pull_back(

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import dispatch
 from ..binding import Choices
 from ..operands import Form, batch_of, joint_batch
 from ..tables import Table
@@ -53,7 +52,9 @@ class Elementwise:
         self.choices, self.cost = choices, cost
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return dispatch(__name__, "run", tensors[0], self, tensors)
+        from .portable import run
+
+        return run(tensors[0], self, tensors)
 
     def new_results(self, like: Tensor, shape: Sequence[int]) -> list[Tensor]:
         if self.stacked:

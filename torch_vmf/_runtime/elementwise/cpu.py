@@ -24,7 +24,7 @@ formula: Any = None
 ARGUMENTS = 0
 
 
-def run(job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
+def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
     launch, allocators = _plan(job, *map(form, tensors))
     results = [allocate() for allocate in allocators]
     launch(*tensors, *results)

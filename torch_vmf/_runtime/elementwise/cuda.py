@@ -17,9 +17,9 @@ from . import Elementwise
 formula: Any = None  # Binding replaces this.
 
 
-def run(job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
-    launch, shape, places, tables = _plan(job, tensors[0].device, *map(form, tensors))
-    results = job.new_results(tensors[0], shape)
+def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
+    launch, shape, places, tables = _plan(job, like.device, *map(form, tensors))
+    results = job.new_results(like, shape)
     every = *tensors, *results
     launch(*[every[place] for place in places], *tables)
     return results

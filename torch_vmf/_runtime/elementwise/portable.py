@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._geometry import broadcast_shape
 from ..._precision import upcast
+from ..._runtime.backends import with_kernels
 from ..binding import in_torch
 from ..chunks import chunks, distinct
 from . import Elementwise
@@ -16,7 +17,8 @@ from . import Elementwise
 _SCRATCH_BYTES_PER_NANOSECOND = 64
 
 
-def run(job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
+@with_kernels("numba", "triton")
+def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
     given = []
     for index, tensor in enumerate(tensors):
         columns = job.columns.get(index)
@@ -28,9 +30,9 @@ def run(job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
         values = formula(*(upcast(torch.atleast_1d(x)) for x in given), *job.constants)
         picked = [values[pick].to(job.dtype).expand(1, *shape)[0] for pick in job.picks]
         return [torch.stack(picked, -1)] if job.stacked else picked
-    results = job.new_results(given[0], shape)
+    results = job.new_results(like, shape)
     targets = results[0].unbind(-1) if job.stacked else results
-    for chunk in chunks(shape, _SCRATCH_BYTES_PER_NANOSECOND * job.cost, given[0]):
+    for chunk in chunks(shape, _SCRATCH_BYTES_PER_NANOSECOND * job.cost, like):
         entries = [upcast(distinct(tensor.expand(shape)[chunk])) for tensor in given]
         values = formula(*entries, *job.constants)
         for target, pick in zip(targets, job.picks, strict=True):
