@@ -22,10 +22,10 @@ from torch import distributed as dist
 from torch.nn.functional import normalize
 
 import torch_vmf as tv
+from torch_vmf.estimation.data import read_shard
 from torch_vmf.estimation.ranks import Ranks
-from torch_vmf.estimation.shard import read_shard
 from torch_vmf.mixture import em
-from torch_vmf.mixture.dataset import prepare
+from torch_vmf.mixture.em import prepare
 
 from .memory import added_mebibytes
 from .result import Result

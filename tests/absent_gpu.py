@@ -14,9 +14,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_vmf._ops import angle, direction, normalizer, sample, versine
-from torch_vmf._precision import FLOAT_DTYPES, result_dtype
-from torch_vmf._runtime import backends
+from torch_vmf._backends import choice as backends
+from torch_vmf._core import rows as direction
+from torch_vmf._symmetric import angle, normalizer, sample, versine
+from torch_vmf._tensors.precision import FLOAT_DTYPES, result_dtype
 
 
 class Driver:

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._ops.fit_natural import FitKent
+from torch_vmf.estimation.kent import FitKent
 
 EYE = torch.eye(3, dtype=torch.float64)
 

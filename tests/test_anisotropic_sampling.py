@@ -13,11 +13,14 @@ from torch.distributions import kl_divergence, transform_to
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._numerics.float64 import seeded_generator
-from torch_vmf._ops.contour import formulas, tail_moments
-from torch_vmf._ops.cumulants import Cumulants, diagonal
-from torch_vmf._ops.sample_bingham import portable, velocity
-from torch_vmf._ops.sample_kent import velocity as kent_velocity
+from torch_vmf._core.numerics import seeded_generator
+from torch_vmf._exponential import Cumulants
+from torch_vmf._quadratic import bingham_sample as portable
+from torch_vmf._quadratic import bingham_sample as velocity
+from torch_vmf._quadratic import contour as formulas
+from torch_vmf._quadratic import kent
+from torch_vmf._quadratic import kent_sample as kent_velocity
+from torch_vmf._quadratic.contour import tail_moments
 
 GROUPS, LIMIT = 50, 5.0  # Each group of samples has its own copy of the parameter.
 EYE = torch.eye(3, dtype=torch.float64)
@@ -27,7 +30,7 @@ FAMILIES = {
     "diagonal": (
         lambda pair: tv.Kent(EYE, pair[..., 0], pair[..., 1]),
         lambda x: torch.stack([x, x * x], -2),
-        diagonal.kent,
+        kent.as_natural,
     ),
 }
 
@@ -153,7 +156,7 @@ def test_the_tail_of_a_complex_gaussian():
     )  # The contour leans less than 45 degrees.
     root = torch.complex(real, imag).sqrt()
     expected = torch.from_numpy(scipy.special.erfcx((x * root).numpy())) * np.pi**0.5 / (2 * root)
-    actual = torch.complex(*formulas.tail(real, imag, x, formulas.WEIDEMAN))
+    actual = torch.complex(*formulas.tail_integral(real, imag, x, formulas.WEIDEMAN))
     assert_close(actual, expected, rtol=1e-12, atol=0)
 
 

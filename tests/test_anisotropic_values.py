@@ -16,9 +16,9 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._ops.contour import resolvent_moments, tail_moments
-from torch_vmf._ops.cumulants import Cumulants
-from torch_vmf._ops.spectrum import eigh
+from torch_vmf._exponential import Cumulants
+from torch_vmf._quadratic.contour import resolvent_moments, tail_moments
+from torch_vmf._quadratic.spectrum import eigh
 
 EYE = torch.eye(3, dtype=torch.float64)
 
@@ -211,7 +211,7 @@ def test_large_batches_are_cut_into_chunks(monkeypatch):
         return values, torch.autograd.grad(sum(values), natural)
 
     expected = parts()
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 16 * 520)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 16 * 520)
     assert_close(parts(), expected, rtol=1e-12, atol=1e-13)
 
 
@@ -280,5 +280,5 @@ def test_a_device_without_float64(name, monkeypatch):
 
     with tv.use_backend("portable"):
         expected = results()
-        monkeypatch.setattr("torch_vmf._precision._DEVICES_WITHOUT_FLOAT64", ("cpu",))
+        monkeypatch.setattr("torch_vmf._tensors.precision._DEVICES_WITHOUT_FLOAT64", ("cpu",))
         assert_close(results(), expected, rtol=1e-4, atol=1e-4)

@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 
 import torch_vmf
-from torch_vmf import _torch_internals
-from torch_vmf._ops.core import Op, Scalars
+from torch_vmf._core.op import Op, Scalars
+from torch_vmf._tensors import torch_internals as _torch_internals
 
 PACKAGE = Path(torch_vmf.__file__).parent
 SOURCES = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
-PRIVATE_NAMES = re.findall(r'_find\(\s*"([\w.]+)"', SOURCES[PACKAGE / "_torch_internals.py"])
+PRIVATE_NAMES = re.findall(
+    r'_find\(\s*"([\w.]+)"', SOURCES[PACKAGE / "_tensors" / "torch_internals.py"]
+)
 
 # The named attributes are hidden only while the package looks for them: torch itself needs them.
 WITHOUT_NAMES = """
@@ -28,7 +30,7 @@ def hiding(function, path, *start):
 functools.reduce = hiding
 import torch_vmf as tv
 functools.reduce = reduce
-assert sorted(tv._torch_internals.MISSING) == sorted(sys.argv[1:])
+assert sorted(tv._tensors.torch_internals.MISSING) == sorted(sys.argv[1:])
 loc, k = torch.eye(3)[2].requires_grad_(), torch.tensor(5.0, requires_grad=True)
 with tv.use_backend("portable"):
     law = tv.VonMisesFisher(loc, k)
@@ -44,7 +46,7 @@ def test_this_torch_has_every_private_name():
 def test_no_other_module_uses_one():
     pattern = r"torch(\.\w+)*\._[A-Za-z]|from torch\S* import _"
     users = [path.name for path, source in SOURCES.items() if re.search(pattern, source)]
-    assert set(users) <= {"_torch_internals.py"}
+    assert set(users) <= {"torch_internals.py"}
 
 
 def test_the_general_route_serves_without_them():

@@ -17,10 +17,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_vmf as tv
-from torch_vmf import _precision
-from torch_vmf._ops.sample import check
-from torch_vmf._runtime import backends
-from torch_vmf._runtime.cpu import compiler, launch
+from torch_vmf._backends import choice as backends
+from torch_vmf._backends.numba import compiler, launch
+from torch_vmf._symmetric import sample as check
+from torch_vmf._symmetric.first_step import compare_with_portable
+from torch_vmf._symmetric.normalizer import Term
+from torch_vmf._tensors import precision
+from torch_vmf._tensors import precision as _precision
 
 RATIO = 1 / math.tanh(2) - 1 / 2  # the Bessel ratio at d = 3 and k = 2
 SLOWER = "torch_vmf is using its slower portable back end"
@@ -86,10 +89,10 @@ def test_the_first_step_notices_a_wrong_result(planted, monkeypatch):
     if planted == "angles":
         right = spoil(check.Rsample, lambda op: right(replace(op, k=2 * op.k)))
     elif planted:
-        op = {"points": check.Rsample, "gradients": check.SampleBackward}.get(planted, check.Term)
+        op = {"points": check.Rsample, "gradients": check.SampleBackward}.get(planted, Term)
         right = spoil(op, lambda *args: [1.01 * part for part in right(*args)])
     with pytest.raises(AssertionError) if planted else nullcontext():
-        check.compare_with_portable(torch.device("cpu"))
+        compare_with_portable(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("value", "expected"), [("portable", "portable numba"), ("cuda", None)])
@@ -131,7 +134,7 @@ def test_lasting_tensors_are_not_allocated_by_the_calling_thread(monkeypatch):
     with tv.use_backend("portable"), torch.inference_mode():
         tv.VonMisesFisher(torch.eye(5), 2.0).entropy()
     assert threads and threading.get_ident() not in threads
-    assert not any(tensor.is_inference() for tensor in _precision._constants.values())
+    assert not any(tensor.is_inference() for tensor in precision._constants.values())
 
 
 def test_the_kernel_cache_depends_on_every_private_module(monkeypatch):

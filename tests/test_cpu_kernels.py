@@ -7,9 +7,10 @@ import pytest
 import torch
 from scipy import stats
 
-from torch_vmf._runtime import primitives
-from torch_vmf._runtime.cpu import half, lanes, memory, random
-from torch_vmf._runtime.cpu.launch import binder
+from torch_vmf._backends import primitives
+from torch_vmf._backends.numba import lanes, memory, random
+from torch_vmf._backends.numba import memory as half
+from torch_vmf._backends.numba.launch import binder
 
 LANES = lanes.LANES
 

@@ -12,11 +12,11 @@ from tqdm import tqdm
 import torch_vmf as tv
 from torch_vmf import VonMisesFisherMixture as Mixture
 from torch_vmf.estimation import data
+from torch_vmf.estimation.data import read_shard
 from torch_vmf.estimation.ranks import Ranks
-from torch_vmf.estimation.shard import read_shard
 from torch_vmf.mixture import em, search
-from torch_vmf.mixture.dataset import prepare
-from torch_vmf.mixture.run import Run
+from torch_vmf.mixture.em import prepare
+from torch_vmf.mixture.search import Run
 
 
 def clusters(dim, kappas, sizes):

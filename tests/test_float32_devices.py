@@ -20,8 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_vmf as tv
-from torch_vmf import _precision
-from torch_vmf._ops.angle import AngleDerivative
+from torch_vmf._symmetric.angle import AngleDerivative
+from torch_vmf._tensors import precision as _precision
 
 EPS = 2.0**-23
 

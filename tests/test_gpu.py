@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._runtime import backends
+from torch_vmf._backends import choice as backends
 
 pytestmark = pytest.mark.on_device
 DIM, DRAWS = 4, 20000

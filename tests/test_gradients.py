@@ -15,7 +15,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._ops.angle import AngleDerivative
+from torch_vmf._symmetric.angle import AngleDerivative
 
 pytestmark = [pytest.mark.on_device, pytest.mark.usefixtures("backend")]
 

@@ -6,7 +6,7 @@ import truth
 from torch.func import grad, jacfwd
 from torch.testing import assert_close
 
-from torch_vmf.estimation.inverse_ratio import solve_concentration
+from torch_vmf._symmetric.normalizer import solve_concentration
 from torch_vmf.special import bessel_ratio, inverse_bessel_ratio
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -6,9 +6,9 @@ from matrices import Frames, Rotations, diagonal, turned
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
-from torch_vmf._ops.cumulants.partition import partition
-from torch_vmf._ops.fit_natural import FitNatural
-from torch_vmf._ops.sample_frames import portable as columnwise
+from torch_vmf._frames import sample as columnwise
+from torch_vmf._frames.partition import partition
+from torch_vmf.estimation.natural import FitNatural
 
 
 def largest_deviation(law, x):
@@ -73,7 +73,7 @@ def test_bounds_decide_as_the_exact_normaliser_would(rows, columns):
 
 @pytest.mark.parametrize(("law", "size"), [(Frames, 3), (Frames, 6), (Rotations, 3)])
 def test_each_member_of_a_batch_keeps_its_own_law(law, size, monkeypatch):
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 16 * 5000)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 16 * 5000)
     natural = torch.stack([turned(size, [s] * size) for s in (0.5, 3, 1e3)])
     x = law(natural).expand((2, 3)).sample((150,)).flatten(0, 1)
     for member in range(3):

@@ -141,7 +141,7 @@ def test_a_dropped_row_of_padding_changes_no_gradient(spoilt, part):
 
 @pytest.mark.parametrize("part", PARTS)
 def test_low_precision_parameters_have_their_gradients_rounded_once(part, monkeypatch):
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 4 * 100)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 100)
     args, x = [arg.bfloat16() for arg in parameters()], truth.directions(500, 3).float()
     grads = []
     for dtype in (torch.bfloat16, torch.float32):
@@ -166,7 +166,7 @@ def test_tight_components_keep_their_variance():
 
 
 def test_members_that_share_their_directions_do_not_copy_them(monkeypatch):
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 4 * 10_000)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 10_000)
     members, count, dim = 100, 200, 16
     logits, kappa = torch.randn(2, members, count, dtype=torch.float64)
     law = Mixture(logits, truth.directions(count, dim), kappa.exp())

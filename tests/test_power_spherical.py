@@ -17,7 +17,7 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._ops.angle import AngleDerivative
+from torch_vmf._symmetric.angle import AngleDerivative
 
 pytestmark = pytest.mark.on_device
 

@@ -101,7 +101,7 @@ def test_it_works_with_nowhere_to_cache_kernels(tmp_path):
     package = tmp_path / "torch_vmf"
     shutil.copytree(Path(tv.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     # Files in the folders' places block even root, whom permissions do not.
-    blocked = package / "_runtime" / "cpu" / "__pycache__"
+    blocked = package / "_backends" / "numba" / "__pycache__"
     blocked.touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     program = "import torch_vmf as tv; print(tv.__file__, tv.special.bessel_ratio(3, 2.0).item())"

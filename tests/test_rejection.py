@@ -9,12 +9,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import torch_vmf as tv
-from torch_vmf._numerics.rejection import first_accepted
-from torch_vmf._ops import families
-from torch_vmf._ops.angle import draw_angle, portable
-from torch_vmf._ops.sample.formulas import reflection
-from torch_vmf._runtime import primitives
-from torch_vmf._runtime.binding import Binder
+from torch_vmf._backends import primitives
+from torch_vmf._backends.binding import Binder
+from torch_vmf._core.numerics import first_accepted
+from torch_vmf._symmetric import angle as portable
+from torch_vmf._symmetric.angle import draw_angle
+from torch_vmf._symmetric.families import registry as families
+from torch_vmf._symmetric.sample import reflection
 
 
 def propose(k, dim, u, v, w):
@@ -24,7 +25,7 @@ def propose(k, dim, u, v, w):
 @pytest.fixture
 def stubborn(monkeypatch):
     """A family that proposes k itself, and never accepts it above 1."""
-    family = ModuleType("torch_vmf._ops.families.stubborn")
+    family = ModuleType("torch_vmf._symmetric.families.stubborn")
     vars(family).update(IS_AXIAL=False, ACCEPTANCE=0.5, propose=propose)
     family.nan_if_invalid = families.common.nan_if_invalid
     monkeypatch.setattr(propose, "__module__", family.__name__)  # Only the package's are bound.

@@ -16,7 +16,7 @@ from checks import (
 )
 
 import torch_vmf as tv
-from torch_vmf._ops.angle import portable
+from torch_vmf._symmetric import angle as portable
 
 pytestmark = pytest.mark.on_device
 

@@ -11,7 +11,7 @@ from torch.func import jacrev
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._angle.quadrature import chunking
+from torch_vmf._saw import profile as chunking
 
 POLE = torch.eye(3, dtype=torch.float64)[0]
 

@@ -62,7 +62,7 @@ def test_every_form_gives_the_dense_results(form, backend, monkeypatch):
     monkeypatch.setattr(seeding, "_LEAST_POOL", 40)
     monkeypatch.setattr(seeding, "_POOL_PER_SEED", 1)
     expected = results(x, weights)
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 4 * 3000)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 3000)
     assert_close(results(FORMS[form](x), pd.Series(weights.numpy(), dtype="Float64")), expected)
 
 
@@ -96,7 +96,7 @@ def test_no_form_is_copied_whole_or_made_dense(form, tmp_path, monkeypatch):
     x = documents(12_000, 40)
     np.save(tmp_path / "x.npy", x.half().numpy())
     given = FORMS[form](x) if form in FORMS else np.load(tmp_path / "x.npy", mmap_mode="r")
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 4 * 2**16)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 2**16)
     monkeypatch.setattr(seeding, "_LEAST_POOL", 100)
 
     def use():
@@ -140,7 +140,7 @@ def test_bad_data_is_named(x, message):
 
 
 def test_a_bad_row_of_a_later_chunk_is_named(monkeypatch):
-    monkeypatch.setattr("torch_vmf._runtime.chunks._CPU_SCRATCH_BYTES", 4 * 500)
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 500)
     x, law = documents(), Mixture(torch.zeros(2), torch.eye(40)[:2], 1.0)
     x[70] *= 2
     for use in (tv.VonMisesFisher.fit, lambda x: Mixture.fit(x, 2), law.bic, law.responsibilities):

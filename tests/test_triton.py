@@ -10,18 +10,19 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._ops.angle import AngleDerivative
-from torch_vmf._ops.direction import Length, Scale
-from torch_vmf._ops.sample import SampleBackward, portable
-from torch_vmf._ops.versine import Versine, VersineBackward
-from torch_vmf._runtime import backends
+from torch_vmf._backends import choice as backends
+from torch_vmf._backends.triton import launch, random
+from torch_vmf._backends.triton import rows as tiles
+from torch_vmf._core.rows import Length, Scale
+from torch_vmf._symmetric import sample as portable
+from torch_vmf._symmetric import sample_triton as cuda
+from torch_vmf._symmetric.angle import AngleDerivative
+from torch_vmf._symmetric.sample import SampleBackward
+from torch_vmf._symmetric.versine import Versine, VersineBackward
 
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
-
-from torch_vmf._ops.sample import cuda  # noqa: E402
-from torch_vmf._runtime.cuda import launch, random, tiles  # noqa: E402
 
 pytestmark = pytest.mark.on_device
 bound_philox, bound_normals = map(launch.binder.bind, (random.philox, random.normals))
@@ -57,8 +58,8 @@ def test_rows_beyond_32_bits_have_their_own_random_numbers():
 
 
 def forget_plans():
-    for package in "_ops.direction _ops.sample _ops.versine _runtime.elementwise".split():
-        for name, value in vars(importlib.import_module(f"torch_vmf.{package}.cuda")).items():
+    for package in "_core.rows _symmetric.sample _symmetric.versine _backends.elementwise".split():
+        for name, value in vars(importlib.import_module(f"torch_vmf.{package}_triton")).items():
             if name.startswith("_plan"):
                 value.cache_clear()
 
@@ -74,9 +75,9 @@ def gpu_tiles(monkeypatch):
 def test_a_seed_gives_the_same_draws_in_any_tiles(rows, dim, gpu_tiles):
     loc, kappa = truth.directions(rows, dim, dtype=torch.float32), dim * torch.rand(rows)
     args = loc, kappa, torch.tensor(2**62 + 5), None, "vmf", False, 2
-    expected = cuda.draw(*args)
+    expected = cuda.draw_points(*args)
     gpu_tiles()
-    assert_close(cuda.draw(*args), expected, rtol=0, atol=5e-7)
+    assert_close(cuda.draw_points(*args), expected, rtol=0, atol=5e-7)
 
 
 @pytest.mark.parametrize(("rows", "dim"), [(5, 3), (3, 100), (1, 4200)])
@@ -84,7 +85,7 @@ def test_gpu_tiles_agree_with_the_portable_back_end(rows, dim, gpu_tiles):
     gpu_tiles()
     loc = 3 * truth.directions(rows, 2, dim + 1)[:, 0, 1:]  # neither dense nor aligned
     kappa = 10.0 ** torch.linspace(-1, 6, 2 * rows, dtype=torch.float64).view(rows, 2).T
-    x, t = portable.draw.__wrapped__(loc, kappa, None, None, "vmf", False, 2)
+    x, t = portable.draw_points.__wrapped__(loc, kappa, None, None, "vmf", False, 2)
     grad = torch.randn_like(x[:, :1]).expand_as(x)
     for op, args in [
         (AngleDerivative, (kappa, t, "vmf", dim, torch.float64)),
@@ -141,7 +142,7 @@ def test_a_step_reads_no_value_and_validation_reads_one():
 @pytest.mark.parametrize("dim", [2, 3, 8])
 def test_the_portable_draw_reads_no_value_off_the_cpu(dim, family, natural):
     loc, kappa = torch.empty(5, dim, device="meta"), torch.empty(5, device="meta")
-    assert portable.draw(loc, kappa, None, None, family, natural, 2)[0].shape == (5, dim)
+    assert portable.draw_points(loc, kappa, None, None, family, natural, 2)[0].shape == (5, dim)
 
 
 @pytest.fixture

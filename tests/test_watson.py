@@ -14,7 +14,7 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._ops.families import watson
+from torch_vmf._symmetric.families import watson
 
 pytestmark = pytest.mark.on_device
 

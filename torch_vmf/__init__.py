@@ -1,14 +1,20 @@
 """The von Mises-Fisher distribution and its relatives for PyTorch."""
 
-from . import _migrations, constraints, special  # noqa: F401
-from ._runtime.backends import use_backend
+from . import (
+    _migrations,  # noqa: F401
+    constraints,
+    special,
+)
+from ._backends.choice import use_backend
 from .bingham import Bingham
 from .divergences import bhattacharyya_distance, log_expected_likelihood
 from .dot_product import dot_product_laws
 from .estimation import summarize
 from .kent import Kent
-from .matrix import MatrixFisherSO3, MatrixVonMisesFisher, StiefelUniform
-from .mixture import VonMisesFisherMixture
+from .matrix.fisher_so3 import MatrixFisherSO3
+from .matrix.uniform import StiefelUniform
+from .matrix.von_mises_fisher import MatrixVonMisesFisher
+from .mixture.distribution import VonMisesFisherMixture
 from .power_spherical import PowerSpherical
 from .saw import Saw
 from .uniform import SphericalUniform

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from ._stop_gradient import stop_gradient
+from ._tensors.stop_gradient import stop_gradient
 
 
 class Detached:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ._ops.cumulants import Covariance, FirstCumulants, LogPartition, Mean
-from ._ops.limits import Limit
-from ._ops.tails import AngleLogProb
+from ._core.gradients import Limit
+from ._exponential import Covariance, FirstCumulants, LogPartition, Mean
+from ._symmetric.tails import AngleLogProb
 
 _library = torch.library.Library("torch_vmf", "FRAGMENT")
 

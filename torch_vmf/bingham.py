@@ -8,18 +8,17 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, independent, real
 
-from . import _validation
-from ._base import SphericalDistribution
-from ._exponential import ExponentialDistribution, kl_from_uniform
-from ._geometry import dot, expanded
-from ._ops.cumulants import Cumulants
-from ._ops.fit_natural import FitNatural
-from ._ops.masking import directions, finite_rows, nan_unless
-from ._ops.nearest import principal_axis
-from ._ops.sample_bingham import SampleBingham
-from ._precision import cast, result_dtype, upcast
+from ._core import validation
+from ._core.distribution import SphericalDistribution
+from ._core.gradients import directions, finite_rows, nan_unless
+from ._exponential import Cumulants, ExponentialDistribution, kl_from_uniform
+from ._frames.nearest import principal_axis
+from ._quadratic.bingham_sample import SampleBingham
+from ._tensors.geometry import dot, expanded
+from ._tensors.precision import cast, result_dtype, to_widest
+from .estimation.axis import mean_and_scatter
 from .estimation.data import ArrayLike, as_points
-from .estimation.scatter import mean_and_scatter
+from .estimation.natural import FitNatural
 from .uniform import SphericalUniform
 
 # Each call decomposes the matrix, and a sample's gradient sums 16 d^2 terms: 3e8 at this size.
@@ -53,7 +52,7 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
     _event_ranks: ClassVar[dict[str, int]] = {"_matrix": 2}
 
     def __init__(self, matrix: Tensor, validate_args: bool | None = None) -> None:
-        _validation.check_vectors("matrix", matrix)
+        validation.check_vectors("matrix", matrix)
         dim = operator.index(matrix.size(-1))
         if matrix.dim() < 2 or operator.index(matrix.size(-2)) != dim:
             raise ValueError(f"matrix must have shape (..., d, d), but has {tuple(matrix.shape)}")
@@ -61,7 +60,7 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
         super().__init__(matrix.shape[:-2], dim, validate_args)
         self._matrix = matrix
         if self._validate_args:
-            _validation.check_finite("matrix", matrix)
+            validation.check_finite("matrix", matrix)
 
     @classmethod
     def fit(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
@@ -93,7 +92,7 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
     @property
     def mode(self) -> Tensor:
         """The top eigenvector, signed so that its largest coordinate is positive."""
-        return self._as_moment(principal_axis(upcast(self._matrix)))
+        return self._as_moment(principal_axis(to_widest(self._matrix)))
 
     @property
     def variance(self) -> Tensor:
@@ -112,15 +111,15 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
         return self._matrix
 
     def _cumulants(self) -> Cumulants:
-        return Cumulants(upcast(self._matrix), "axes")
+        return Cumulants(to_widest(self._matrix), "axes")
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        matrix, is_valid = finite_rows(upcast(self._matrix), 2)
+        matrix, is_valid = finite_rows(to_widest(self._matrix), 2)
         x = SampleBingham.apply(matrix, *self._rows_and_seed(shape, generator), "axes")
         return self._as_samples(x, is_valid)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        own, (x, is_valid) = self._cumulants(), directions(upcast(value))
+        own, (x, is_valid) = self._cumulants(), directions(to_widest(value))
         density = dot(dot(own.natural, x[..., None, :]), x) - own.log_partition()
         return self._as_log_density(density + offset, value, own.is_valid, is_valid)
 

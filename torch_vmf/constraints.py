@@ -18,16 +18,16 @@ from torch.distributions import Transform, biject_to, transform_to
 from torch.distributions.constraints import Constraint, real_vector
 from torch.linalg import vector_norm
 
-from ._geometry import unit
-from ._precision import (
+from ._tensors.geometry import unit
+from ._tensors.precision import (
     UNIT_LENGTH_TOLERANCE,
     cast,
     is_capturing,
-    precise_dtype,
     result_dtype,
+    widest_dtype,
 )
-from ._stop_gradient import stop_gradient
-from ._torch_internals import can_read_values, is_plain
+from ._tensors.stop_gradient import stop_gradient
+from ._tensors.torch_internals import can_read_values, is_plain
 
 __all__ = ["sphere"]
 
@@ -109,7 +109,7 @@ def _log_length_density(x: Tensor) -> Tensor:
     extra = _extra_degrees(dim)
     shape = (dim + extra) / 2  # of r^2, a gamma variable
     rate = shape / _typical_length(dim) ** 2
-    length = vector_norm(x, dim=-1, dtype=precise_dtype(x.device))
+    length = vector_norm(x, dim=-1, dtype=widest_dtype(x.device))
     log_constant = math.log(2) + shape * math.log(rate) - math.lgamma(shape)
     log_length = length.log()
     return extra * log_length - rate * length.square() + log_constant + _pin(log_length)
@@ -172,7 +172,7 @@ def _scattered_like(x: Tensor) -> Tensor:
     Equal starts would never separate the components of a mixture, and an axis or the identity is
     often a stationary point.
     """
-    places = torch.arange(x.numel(), dtype=precise_dtype(x.device), device=x.device)
+    places = torch.arange(x.numel(), dtype=widest_dtype(x.device), device=x.device)
     return places.square().cos().to(x.dtype).view(x.shape)
 
 

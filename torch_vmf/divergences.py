@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from . import _validation
-from ._geometry import expanded
-from ._ops.overlap import Overlap, formulas
-from ._precision import result_dtype
+from ._core import validation
+from ._symmetric.overlap import BHATTACHARYYA, EXPECTED_LIKELIHOOD, Overlap
+from ._tensors.geometry import expanded
+from ._tensors.precision import result_dtype
 from .von_mises_fisher import VonMisesFisher
 
 
@@ -28,7 +28,7 @@ def log_expected_likelihood(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
         tensor([[-0.2284, -5.7397],
                 [-5.7397, -0.2284]])
     """
-    return _overlap(p, q, formulas.EXPECTED_LIKELIHOOD)
+    return _overlap(p, q, EXPECTED_LIKELIHOOD)
 
 
 def bhattacharyya_distance(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
@@ -51,7 +51,7 @@ def bhattacharyya_distance(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
         tensor([[0.0000, 2.5824],
                 [2.5824, 0.0000]])
     """
-    return _overlap(p, q, formulas.BHATTACHARYYA)
+    return _overlap(p, q, BHATTACHARYYA)
 
 
 def _overlap(p: VonMisesFisher, q: VonMisesFisher, kind: int) -> Tensor:
@@ -59,5 +59,5 @@ def _overlap(p: VonMisesFisher, q: VonMisesFisher, kind: int) -> Tensor:
         if not isinstance(law, VonMisesFisher):
             raise ValueError(f"{name} must be a VonMisesFisher, not {type(law).__name__}")
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    _validation.check_same_device("p", p._vector, "q", q._vector)
+    validation.check_same_device("p", p._vector, "q", q._vector)
     return expanded(Overlap.apply(*p._parameters, *q._parameters, kind, dtype), shape)

@@ -10,17 +10,17 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, nonnegative, real
 
-from . import _validation
-from ._base import SphericalDistribution
-from ._exponential import ExponentialDistribution, kl_from_uniform
-from ._geometry import across, dot, expanded, row_dot
-from ._ops.cumulants import Cumulants, diagonal, inner
-from ._ops.fit_natural import FitKent
-from ._ops.masking import Masked, all_of, directions, finite_rows, nan_unless
-from ._ops.sample_kent import SampleKent
-from ._precision import cast, constant, result_dtype, upcast
+from ._core import validation
+from ._core.distribution import SphericalDistribution
+from ._core.gradients import Masked, all_of, directions, finite_rows, nan_unless
+from ._exponential import Cumulants, ExponentialDistribution, inner, kl_from_uniform
+from ._quadratic import kent
+from ._quadratic.kent_sample import SampleKent
+from ._tensors.geometry import across, dot, expanded, row_dot
+from ._tensors.precision import cast, constant, result_dtype, to_widest
+from .estimation.axis import mean_and_scatter
 from .estimation.data import ArrayLike, as_points
-from .estimation.scatter import mean_and_scatter
+from .estimation.kent import FitKent
 from .matrix._base import check_support
 from .matrix.constraints import frames
 from .uniform import SphericalUniform
@@ -68,21 +68,21 @@ class Kent(ExponentialDistribution, SphericalDistribution):
         ovalness: Tensor | float,
         validate_args: bool | None = None,
     ) -> None:
-        _validation.check_vectors("frame", frame)
+        validation.check_vectors("frame", frame)
         if [operator.index(size) for size in frame.shape[-2:]] != [3, 3]:
             raise ValueError(f"frame must have shape (..., 3, 3), but has {tuple(frame.shape)}")
-        k = _validation.as_scalars("concentration", concentration, frame.dtype, frame.device)
-        beta = _validation.as_scalars("ovalness", ovalness, frame.dtype, frame.device)
-        _validation.check_same_device("concentration", k, "frame", frame)
-        _validation.check_same_device("ovalness", beta, "frame", frame)
-        join = functools.partial(_validation.joint_shape, "frame, concentration and ovalness")
+        k = validation.as_scalars("concentration", concentration, frame.dtype, frame.device)
+        beta = validation.as_scalars("ovalness", ovalness, frame.dtype, frame.device)
+        validation.check_same_device("concentration", k, "frame", frame)
+        validation.check_same_device("ovalness", beta, "frame", frame)
+        join = functools.partial(validation.joint_shape, "frame, concentration and ovalness")
         super().__init__(join(join(frame.shape[:-2], k.shape), beta.shape), 3, validate_args)
         self._frame, self._concentration, self._ovalness = frame, k, beta
         if not self._broadcasts_columns:
             named = ("concentration", k), ("ovalness", beta)
             for (label, scalars), (name, other) in (named, named[::-1]):
-                _validation.refuse_column("frame[..., 0]", frame[..., 0], scalars, label)
-                _validation.refuse_column(f"{name}[..., None]", other[..., None], scalars, label)
+                validation.refuse_column("frame[..., 0]", frame[..., 0], scalars, label)
+                validation.refuse_column(f"{name}[..., None]", other[..., None], scalars, label)
         if self._validate_args:
             self._check_parameters()
 
@@ -150,7 +150,7 @@ class Kent(ExponentialDistribution, SphericalDistribution):
         """The covariance of the coordinates, of shape (..., 3, 3)."""
         own, (frame, is_valid) = self._cumulants(), self._axes()
         # E[t^2] - E[t]^2 would cancel in a tight distribution.
-        along = own.covariance(diagonal.kent(constant([1, 0], frame)))[..., 0, :1]
+        along = own.covariance(kent.as_natural(constant([1, 0], frame)))[..., 0, :1]
         variances = torch.cat([along, own.mean()[..., 1, 1:]], -1)
         scaled = (frame * variances[..., None, :])[..., None, :]
         covariance = dot(scaled, frame[..., None, :, :])
@@ -167,13 +167,13 @@ class Kent(ExponentialDistribution, SphericalDistribution):
 
     def _check_parameters(self) -> None:
         check_support("frame", self._frame, frames)
-        _validation.check_finite("concentration", self._concentration)
-        _validation.check_within("concentration", self._concentration, nonnegative)
-        _validation.check_finite("ovalness", self._ovalness)
+        validation.check_finite("concentration", self._concentration)
+        validation.check_within("concentration", self._concentration, nonnegative)
+        validation.check_finite("ovalness", self._ovalness)
 
     def _axes(self) -> Masked:
         """The frame, made exactly orthonormal by Gram and Schmidt's method, which keeps g1."""
-        frame, is_finite = finite_rows(upcast(self._frame), 2)
+        frame, is_finite = finite_rows(to_widest(self._frame), 2)
         g1, g2, g3 = frame.unbind(-1)
         g1, has_first = directions(g1)
         g2, has_second = directions(across(g2, g1))
@@ -183,11 +183,13 @@ class Kent(ExponentialDistribution, SphericalDistribution):
 
     def _pairs(self) -> Tensor:
         """Vectors of the concentration, which is NaN if it is negative, and the ovalness."""
-        k, ovalness = torch.broadcast_tensors(upcast(self._concentration), upcast(self._ovalness))
+        k, ovalness = torch.broadcast_tensors(
+            to_widest(self._concentration), to_widest(self._ovalness)
+        )
         return torch.stack([k.where(k >= 0, math.nan), ovalness], -1)
 
     def _cumulants(self) -> Cumulants:
-        return Cumulants(diagonal.kent(self._pairs()), "diagonal")
+        return Cumulants(kent.as_natural(self._pairs()), "diagonal")
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         (parameters, is_finite), (frame, is_valid) = finite_rows(self._pairs(), 1), self._axes()
@@ -198,7 +200,7 @@ class Kent(ExponentialDistribution, SphericalDistribution):
         own, (frame, is_valid), (x, is_unit) = (
             self._cumulants(),
             self._axes(),
-            directions(upcast(value)),
+            directions(to_widest(value)),
         )
         local = dot(frame.mT, x[..., None, :])
         density = inner(own.natural, torch.stack([local, local * local], -2)) - own.log_partition()

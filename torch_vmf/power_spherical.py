@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
-from . import _validation
-from ._angle import Moments
-from ._geometry import expanded
-from ._ops.masking import nan_unless, replace_rows
-from ._ops.multiply import multiply
-from ._ops.normalizer import term
-from ._ops.parameters import Polar
-from ._ops.power_divergence import power_kl
-from ._precision import cast, result_dtype, upcast
-from ._runtime.onnx import keeps_digits
-from ._symmetric import DirectedDistribution
+from ._backends.onnx import keeps_digits
+from ._core import validation
+from ._core.gradients import multiply, nan_unless, replace_rows
+from ._symmetric.distribution import DirectedDistribution
+from ._symmetric.marginal import Moments
+from ._symmetric.normalizer import term
+from ._symmetric.parameters import Polar
+from ._symmetric.power_kl import power_kl
+from ._tensors.geometry import expanded
+from ._tensors.precision import cast, result_dtype, to_widest
 
 
 class PowerSpherical(DirectedDistribution):
@@ -43,7 +42,7 @@ class PowerSpherical(DirectedDistribution):
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         # With z = (1 + cos(theta)) / 2, each pole's own chord keeps the digits of z near it.
         versine, opposite = (self._versine(value, pole) for pole in (self._vector, -self._vector))
-        k, near, is_bad = upcast(self._concentration), versine < 1, versine.isnan()
+        k, near, is_bad = to_widest(self._concentration), versine < 1, versine.isnan()
         antipode = opposite == 0
         log_z = torch.where(
             near,
@@ -56,7 +55,7 @@ class PowerSpherical(DirectedDistribution):
 
     @keeps_digits
     def _moments(self) -> Moments:
-        a, k = (self.dim - 1) / 2, upcast(self._concentration)
+        a, k = (self.dim - 1) / 2, to_widest(self._concentration)
         k, is_valid = replace_rows(k, (k >= 0) & (k < math.inf), event_rank=0, fill=0)
         total = 2 * a + k
         across, versine = 2 * ((a + k) / total) / (total + 1), 2 * a / total
@@ -67,6 +66,6 @@ class PowerSpherical(DirectedDistribution):
 @register_kl(PowerSpherical, PowerSpherical)
 def _kl_power_power(p: PowerSpherical, q: PowerSpherical) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    _validation.check_same_device("p", p._vector, "q", q._vector)
-    own, other = (Polar(upcast(law._vector), upcast(law._concentration)) for law in (p, q))
+    validation.check_same_device("p", p._vector, "q", q._vector)
+    own, other = (Polar(to_widest(law._vector), to_widest(law._concentration)) for law in (p, q))
     return expanded(cast(power_kl(own, other, dtype), dtype), shape)

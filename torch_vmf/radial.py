@@ -8,18 +8,18 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import constraints
 
-from . import _validation
-from ._angle.density import log_constant
-from ._base import BaseDistribution, without_gradients
-from ._geometry import expanded
-from ._ops.core import is_differentiated
-from ._ops.masking import nan_unless
-from ._ops.tails import formulas
-from ._precision import cast, precise_dtype, result_dtype
-from ._runtime.onnx import keeps_digits
+from ._backends.onnx import keeps_digits
+from ._core import validation
+from ._core.distribution import BaseDistribution, without_gradients
+from ._core.gradients import nan_unless
+from ._core.op import is_differentiated
+from ._symmetric.marginal import log_constant
+from ._symmetric.tails import ANGLE, COSINE, LOGIT, UNIT, from_t
+from ._tensors.geometry import expanded
+from ._tensors.precision import cast, result_dtype, widest_dtype
 
 if TYPE_CHECKING:
-    from ._symmetric import SymmetricDistribution
+    from ._symmetric.distribution import SymmetricDistribution
 
 
 class AngularDistribution(BaseDistribution):
@@ -82,13 +82,13 @@ class AngularDistribution(BaseDistribution):
 
     @keeps_digits
     def _draw(self, sample_shape: Sequence[int], generator: Generator | None) -> Tensor:
-        _validation.check_generator(generator, self.law._device)
+        validation.check_generator(generator, self.law._device)
         law = self.law._for_drawing()
         shape, dtype = law._draw_shape(sample_shape, None), law._sample_dtype
         t = law._marginal().draw(shape, law._dtype, generator)
         if not is_differentiated(t):
-            return self._inside(cast(formulas.from_t(t, self._variable), dtype))
-        value = formulas.from_t(t.masked_fill(t.isnan(), 1), self._variable)
+            return self._inside(cast(from_t(t, self._variable), dtype))
+        value = from_t(t.masked_fill(t.isnan(), 1), self._variable)
         return self._inside(cast(nan_unless(value, ~t.isnan()), dtype))
 
     @keeps_digits
@@ -171,7 +171,7 @@ class AngularDistribution(BaseDistribution):
     def _read(self, value: Tensor | float, support: Any) -> tuple[Tensor, torch.dtype, torch.Size]:
         """The checked value, and the dtype and shape of the result."""
         device, dtype = self.law._device, self.law._dtype
-        tensor = _validation.as_scalars("value", value, precise_dtype(device), device)
+        tensor = validation.as_scalars("value", value, widest_dtype(device), device)
         if tensor.device != device:
             raise ValueError(
                 f"value is on device {tensor.device}, but the distribution is on {device}"
@@ -180,8 +180,8 @@ class AngularDistribution(BaseDistribution):
             dtype = result_dtype(dtype, value.dtype)
         # A number that passes costs no tensor operation.
         if self._validate_args and not (isinstance(value, float) and support.check(value)):
-            _validation.check_within("value", tensor, support)
-        shape = _validation.joint_shape(
+            validation.check_within("value", tensor, support)
+        shape = validation.joint_shape(
             "value and the distribution", tensor.shape, self._batch_shape
         )
         return tensor, dtype, shape
@@ -202,7 +202,7 @@ class Angle(AngularDistribution):
 
     _ends = 0.0, math.pi
     support = constraints.interval(*_ends)
-    _variable, _increases, _doublings, _sines = formulas.ANGLE, True, 0, 1
+    _variable, _increases, _doublings, _sines = ANGLE, True, 0, 1
 
 
 class Radial(AngularDistribution):
@@ -210,7 +210,7 @@ class Radial(AngularDistribution):
 
     _ends = -1.0, 1.0
     support = constraints.interval(*_ends)
-    _variable, _increases, _doublings, _sines = formulas.COSINE, False, 0, 2
+    _variable, _increases, _doublings, _sines = COSINE, False, 0, 2
 
     def _mean(self) -> Tensor:
         return self.law._moments().cosine
@@ -224,7 +224,7 @@ class UnitRadial(AngularDistribution):
 
     _ends = 0.0, 1.0
     support = constraints.unit_interval
-    _variable, _increases, _doublings, _sines = formulas.UNIT, False, -1, 2
+    _variable, _increases, _doublings, _sines = UNIT, False, -1, 2
 
     def _mean(self) -> Tensor:
         return (1 + self.law._moments().cosine) / 2
@@ -237,4 +237,4 @@ class LogitRadial(AngularDistribution):
     """The distribution of the logit of (cos(theta) + 1) / 2."""
 
     support = constraints.real
-    _variable, _increases, _doublings, _sines = formulas.LOGIT, False, 1, 0
+    _variable, _increases, _doublings, _sines = LOGIT, False, 1, 0

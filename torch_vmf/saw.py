@@ -7,18 +7,18 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Generator, Tensor
 
-from . import _validation
-from ._angle import Moments, TabulatedMarginal
-from ._angle.quadrature.chunking import Scratch, in_chunks
-from ._angle.quadrature.profile import Profile, masked_profile, rows_of
+from ._backends.tables import along_nodes
 from ._captured import Detached
-from ._ops.core import is_differentiated
-from ._ops.parameters import Polar
-from ._precision import upcast
-from ._runtime.chunks import distinct
-from ._runtime.tables import along_nodes
-from ._symmetric import DirectedDistribution
-from ._torch_internals import has_values
+from ._core import validation
+from ._core.op import is_differentiated
+from ._saw.marginal import TabulatedMarginal
+from ._saw.profile import Profile, Scratch, by_chunks_of_rows, masked_profile, rows_of
+from ._symmetric.distribution import DirectedDistribution
+from ._symmetric.marginal import Moments
+from ._symmetric.parameters import Polar
+from ._tensors.chunks import distinct
+from ._tensors.precision import to_widest
+from ._tensors.torch_internals import has_values
 
 # Where validation looks: at even steps, and at ever finer ones towards the three cosines at which
 # mass can gather.
@@ -70,12 +70,12 @@ class Saw(DirectedDistribution):
         super().__init__(loc, concentration, validate_args)
         if not callable(log_g):
             raise ValueError(f"log_g must be a function, not {type(log_g).__name__}")
-        self.log_g, k = log_g, upcast(self._concentration.detach())
+        self.log_g, k = log_g, to_widest(self._concentration.detach())
         at_mode = log_g(k[None].clone())
         if not isinstance(at_mode, Tensor) or at_mode.dim() <= k.dim():
             raise ValueError("log_g must return a tensor with a value for each of its inputs")
         k = rows_of(log_g, k)
-        self._batch_shape = _validation.joint_shape(
+        self._batch_shape = validation.joint_shape(
             "loc and log_g's values", self._batch_shape, k.shape
         )
         if self._validate_args and has_values(loc):
@@ -88,7 +88,7 @@ class Saw(DirectedDistribution):
 
     def __getitem__(self, index: Any) -> Self:
         one = torch.ones([1] * len(self._batch_shape), device=self._device)
-        if (own := self.log_g(upcast(one))).numel() > 1:
+        if (own := self.log_g(to_widest(one))).numel() > 1:
             raise ValueError(
                 f"log_g holds a batch of its own, of shape {tuple(own.shape)}, which an index "
                 "cannot reach: build the Saw from indexed tensors instead"
@@ -114,7 +114,7 @@ class Saw(DirectedDistribution):
         return self._marginal(self._dtype).kl_to_uniform().to(self._dtype)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        _validation.check_generator(generator, self._device)
+        validation.check_generator(generator, self._device)
         t = self._marginal(self._dtype).draw(shape, self._dtype, generator)
         return self._place(Polar(self._vector, t), "given", shape, generator)
 
@@ -132,8 +132,10 @@ def _check(profile: Profile) -> None:
 
     scratch = Scratch(64 * len(_CHECKED_COSINES))  # 8 tensors of float64
     with torch.no_grad():
-        is_number, rises, has_mass = in_chunks(examine, scratch, profile, profile.k[None][:0])
-    _validation.check_all(
+        is_number, rises, has_mass = by_chunks_of_rows(
+            examine, scratch, profile, profile.k[None][:0]
+        )
+    validation.check_all(
         (
             is_number,
             "log_g gives NaN or +inf between -concentration and concentration; where g is 0 it "

@@ -23,8 +23,8 @@ from sklearn.utils.extmath import row_norms
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from . import mixture
-from ._geometry import log_area
-from ._precision import UNIT_LENGTH_TOLERANCE
+from ._tensors.geometry import log_area
+from ._tensors.precision import UNIT_LENGTH_TOLERANCE
 
 __all__ = ["VonMisesFisherMixture"]
 

@@ -10,12 +10,11 @@ import numbers
 import torch
 from torch import Tensor
 
-from . import _validation
-from ._geometry import log_area
-from ._ops.normalizer import term
-from ._precision import precise_dtype, result_dtype, upcast
-from ._runtime.onnx import keeps_digits
-from .estimation.inverse_ratio import solve_concentration
+from ._backends.onnx import keeps_digits
+from ._core import validation
+from ._symmetric.normalizer import solve_concentration, term
+from ._tensors.geometry import log_area
+from ._tensors.precision import result_dtype, to_widest, widest_dtype
 
 __all__ = [
     "bessel_ratio",
@@ -40,8 +39,8 @@ def bessel_ratio(dim: int, concentration: Tensor | float) -> Tensor:
         >>> bessel_ratio(3, torch.tensor([0.0, 2.0]))  # coth(k) - 1/k
         tensor([0.0000, 0.5373])
     """
-    dim = _validation.as_dimension(dim)
-    k = _validation.as_scalars("concentration", concentration, torch.get_default_dtype(), None)
+    dim = validation.as_dimension(dim)
+    k = validation.as_scalars("concentration", concentration, torch.get_default_dtype(), None)
     infinite = k == math.inf
     ratio = term("a", k.masked_fill(infinite, 0), dim, result_dtype(k.dtype))
     return ratio.masked_fill(infinite, 1)
@@ -60,12 +59,12 @@ def inverse_bessel_ratio(dim: int, ratio: Tensor | float) -> Tensor:
         >>> inverse_bessel_ratio(768, torch.tensor([0.0, 0.6]))
         tensor([  0.0000, 719.5040])
     """
-    dim = _validation.as_dimension(dim)
-    given = _validation.as_scalars("ratio", ratio, torch.get_default_dtype(), None)
+    dim = validation.as_dimension(dim)
+    given = validation.as_scalars("ratio", ratio, torch.get_default_dtype(), None)
     if not isinstance(ratio, Tensor):  # Rounding a number near 1 would move the root far.
-        ratio = torch.full_like(given, float(ratio), dtype=precise_dtype(given.device))
+        ratio = torch.full_like(given, float(ratio), dtype=widest_dtype(given.device))
     infinite = ratio == 1
-    finite = upcast(ratio).masked_fill(infinite, 0)
+    finite = to_widest(ratio).masked_fill(infinite, 0)
     root = solve_concentration(dim, finite, 1 - finite)
     return root.masked_fill(infinite, math.inf).to(result_dtype(given.dtype))
 
@@ -136,8 +135,8 @@ def log_normalizing_constant(dim: int, concentration: Tensor | float) -> Tensor:
 
 @keeps_digits
 def _log_partition(dim: int, concentration: Tensor | float, negated: bool) -> Tensor:
-    dim = _validation.as_dimension(dim)
-    k = _validation.as_scalars("concentration", concentration, torch.get_default_dtype(), None)
+    dim = validation.as_dimension(dim)
+    k = validation.as_scalars("concentration", concentration, torch.get_default_dtype(), None)
     infinite = k == math.inf
     result = term("log_partition", k.masked_fill(infinite, 0), dim).masked_fill(infinite, math.inf)
     return (-log_area(dim) - result if negated else result).to(result_dtype(k.dtype))
@@ -148,9 +147,9 @@ def _log_bessel(order: float, x: Tensor | float, scaled: bool) -> Tensor:
     if not isinstance(order, numbers.Real) or not 0 <= order < math.inf:
         raise ValueError(f"order must be a finite number that is not negative, but is {order!r}")
     order = float(order)
-    x = _validation.as_scalars("x", x, torch.get_default_dtype(), None)
+    x = validation.as_scalars("x", x, torch.get_default_dtype(), None)
     infinite = x == math.inf
-    finite, dim = upcast(x).masked_fill(infinite, 1), 2 * order + 2
+    finite, dim = to_widest(x).masked_fill(infinite, 1), 2 * order + 2
     # I_v(x) = exp(L(x)) (x/2)^v / Gamma(v + 1), with L the log-partition at dimension 2v + 2.
     result = -term("log_peak", finite, dim) if scaled else term("log_partition", finite, dim)
     if order:

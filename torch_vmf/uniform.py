@@ -4,15 +4,14 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
-from . import _validation
-from ._angle import FamilyMarginal, Marginal, Moments
-from ._base import SphericalDistribution
-from ._geometry import first_axis
-from ._ops.parameters import Polar
-from ._ops.sample import draw
-from ._precision import precise_dtype
-from ._symmetric import SymmetricDistribution
-from ._uniform import UniformDistribution, kl_to_uniform
+from ._core import validation
+from ._core.distribution import SphericalDistribution, UniformDistribution, kl_to_uniform
+from ._symmetric.distribution import SymmetricDistribution
+from ._symmetric.marginal import FamilyMarginal, Marginal, Moments
+from ._symmetric.parameters import Polar
+from ._symmetric.sample import draw
+from ._tensors.geometry import first_axis
+from ._tensors.precision import widest_dtype
 
 
 class SphericalUniform(UniformDistribution, SymmetricDistribution):
@@ -43,7 +42,7 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
         validate_args: bool | None = None,
     ) -> None:
         self._place_on(dtype, device)
-        super().__init__(torch.Size(), _validation.as_dimension(dim), validate_args)
+        super().__init__(torch.Size(), validation.as_dimension(dim), validate_args)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(dim: {self.dim})"
@@ -54,7 +53,7 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
         return torch.diag_embed(self.variance)
 
     def _zero(self) -> Tensor:
-        return torch.zeros((), dtype=precise_dtype(self.device), device=self.device)
+        return torch.zeros((), dtype=widest_dtype(self.device), device=self.device)
 
     def _marginal(self) -> Marginal:
         return FamilyMarginal("vmf", self._zero(), self.dim)
@@ -64,7 +63,7 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
         return Moments(zero, zero + 1, zero + 1 / self.dim, zero + 1 / self.dim)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        _validation.check_generator(generator, self.device)
+        validation.check_generator(generator, self.device)
         axis = first_axis(self.dim, self.dtype, self.device)
         return draw(Polar(axis, axis.new_zeros(())), shape, generator)
 

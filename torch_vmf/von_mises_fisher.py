@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
-from . import _validation
-from ._angle import FamilyMarginal, Marginal, Moments
-from ._base import SphericalDistribution
-from ._geometry import expanded
-from ._ops.core import is_differentiated
-from ._ops.direction import CoordinateVariance, Scale, normalized
-from ._ops.divergence import Divergence, kl_to_vmf, smooth_kl
-from ._ops.log_prob import LogProb
-from ._ops.multiply import multiply
-from ._ops.normalizer import terms
-from ._ops.overlap import Overlap
-from ._ops.overlap.formulas import MGF
-from ._ops.parameters import SMOOTH_BELOW, Natural, Parameters, parameters
-from ._precision import cast, precise_dtype, result_dtype, upcast
-from ._symmetric import DirectedDistribution
-from .estimation import ArrayLike, Group, estimate_parameters
+from ._core import validation
+from ._core.distribution import SphericalDistribution
+from ._core.gradients import multiply
+from ._core.op import is_differentiated
+from ._core.rows import CoordinateVariance, Scale, normalized
+from ._symmetric.distribution import DirectedDistribution
+from ._symmetric.marginal import FamilyMarginal, Marginal, Moments
+from ._symmetric.normalizer import terms
+from ._symmetric.overlap import MGF, Overlap
+from ._symmetric.pairs import Divergence, LogProb, kl_to_vmf, smooth_kl
+from ._symmetric.parameters import SMOOTH_BELOW, Natural, Parameters, parameters
+from ._tensors.geometry import expanded
+from ._tensors.precision import cast, result_dtype, to_widest, widest_dtype
+from .estimation.data import ArrayLike
+from .estimation.ranks import Group
+from .estimation.resultant import estimate_parameters
 from .uniform import SphericalUniform
 
 
@@ -65,12 +65,12 @@ class VonMisesFisher(DirectedDistribution):
             >>> VonMisesFisher.from_natural(torch.tensor([3.0, 4.0])).concentration
             tensor(5.)
         """
-        _validation.check_vectors("natural", natural)
+        validation.check_vectors("natural", natural)
         law = cls.__new__(cls)
         SphericalDistribution.__init__(law, natural.shape[:-1], natural.size(-1), validate_args)
         law._vector = natural
         if law._validate_args:
-            _validation.check_natural(natural)
+            validation.check_natural(natural)
         return law
 
     @classmethod
@@ -123,7 +123,7 @@ class VonMisesFisher(DirectedDistribution):
         law = self._parameters
         is_smoothed = isinstance(law, Natural) and is_differentiated(law.vector)
         if is_smoothed:
-            law = Natural(upcast(law.vector))
+            law = Natural(to_widest(law.vector))
         vector, k = law.polar(SMOOTH_BELOW * is_smoothed)
         variance = CoordinateVariance.apply(vector, *terms(("variance", "a_over_k"), k, self.dim))
         if is_smoothed:
@@ -157,13 +157,13 @@ class VonMisesFisher(DirectedDistribution):
             >>> VonMisesFisher(torch.tensor([1.0, 0.0, 0.0]), 10.0).log_mgf(torch.eye(2, 3))
             tensor([0.9047, 0.0449])
         """
-        _validation.check_vectors("v", v)
+        validation.check_vectors("v", v)
         if v.size(-1) != self.dim:
             raise ValueError(f"v has dimension {v.size(-1)}, but the distribution has {self.dim}")
-        _validation.check_same_device("v", v, "the distribution", self._vector)
-        shape = _validation.joint_shape("v and the distribution", v.shape[:-1], self._batch_shape)
+        validation.check_same_device("v", v, "the distribution", self._vector)
+        shape = validation.joint_shape("v and the distribution", v.shape[:-1], self._batch_shape)
         if self._validate_args:
-            _validation.check_finite("v", v)
+            validation.check_finite("v", v)
         dtype = result_dtype(self._dtype, v.dtype)
         return expanded(Overlap.apply(*self._parameters, v, None, MGF, dtype), shape)
 
@@ -183,7 +183,7 @@ class VonMisesFisher(DirectedDistribution):
         return FamilyMarginal("vmf", self._parameters.concentration(), self.dim)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        _validation.check_same_device("value", value, "the distribution", self._vector)
+        validation.check_same_device("value", value, "the distribution", self._vector)
         dtype = result_dtype(self._dtype, value.dtype)
         return LogProb.apply(value, self._vector, self._concentration, offset != 0, dtype)
 
@@ -207,7 +207,7 @@ def _kl_uniform_vmf(p: SphericalUniform, q: VonMisesFisher) -> Tensor:
 @register_kl(DirectedDistribution, VonMisesFisher)
 def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    _validation.check_same_device("p", p._vector, "q", q._vector)
+    validation.check_same_device("p", p._vector, "q", q._vector)
     if isinstance(p, VonMisesFisher):
         kl = Divergence.apply(p._vector, p._concentration, q._vector, q._concentration, dtype)
         return expanded(kl, shape)
@@ -215,6 +215,6 @@ def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
     own, moments, polar = p._marginal().kl_to_uniform(), p._moments(), law.polar(SMOOTH_BELOW)
     kl = kl_to_vmf(p._vector, own, moments.cosine, moments.versine, polar, dtype)
     if isinstance(law, Natural):
-        mean = Scale.apply(cast(p._vector, precise_dtype(p._device)), moments.cosine, True)
+        mean = Scale.apply(cast(p._vector, widest_dtype(p._device)), moments.cosine, True)
         kl = torch.where(polar.k < SMOOTH_BELOW, smooth_kl(own, mean, law), kl)
     return expanded(cast(kl, dtype), shape)

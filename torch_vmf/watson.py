@@ -8,17 +8,24 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, real
 
-from . import _validation, constraints
-from ._angle import AxialMarginal, Marginal, Moments
-from ._geometry import across, direction_or_zero, expanded
-from ._ops.masking import nan_unless
-from ._ops.multiply import multiply
-from ._ops.normalizer import term, terms
-from ._ops.versine import versine
-from ._precision import cast, not_negative, precise_dtype, result_dtype, upcast, widened
-from ._runtime.onnx import keeps_digits
-from ._symmetric import DirectedDistribution
-from ._torch_internals import can_read_values
+from . import constraints
+from ._backends.onnx import keeps_digits
+from ._core import validation
+from ._core.gradients import multiply, nan_unless
+from ._symmetric.distribution import DirectedDistribution
+from ._symmetric.marginal import AxialMarginal, Marginal, Moments
+from ._symmetric.normalizer import term, terms
+from ._symmetric.versine import versine
+from ._tensors.geometry import across, direction_or_zero, expanded
+from ._tensors.precision import (
+    at_least_float32,
+    cast,
+    not_negative,
+    result_dtype,
+    to_widest,
+    widest_dtype,
+)
+from ._tensors.torch_internals import can_read_values
 from .estimation.axis import Shape, fit_axis
 from .estimation.data import ArrayLike, as_points
 from .uniform import SphericalUniform
@@ -89,13 +96,13 @@ class Watson(DirectedDistribution):
             return super()._draw(shape, generator)
         # In half precision the gradient reads x - loc, which is small at only one of the poles.
         law = self.expand(self._batch_shape)
-        law._vector = widened(self._vector)
+        law._vector = at_least_float32(self._vector)
         return cast(law._draw(shape, generator), self._vector.dtype)
 
     @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        _validation.check_same_device("value", value, "the distribution", self._vector)
-        k, squares = upcast(self._concentration), _squares(value, self._vector)
+        validation.check_same_device("value", value, "the distribution", self._vector)
+        k, squares = to_widest(self._concentration), _squares(value, self._vector)
         peak = term("log_peak", k, self.dim, family=self._family) + offset
         density = peak - multiply(k, squares.statistic(k))
         return cast(density, result_dtype(self._dtype, value.dtype))
@@ -106,7 +113,7 @@ class Watson(DirectedDistribution):
         return Moments(0 * along, 1 + 0 * along, along, rest / (self.dim - 1))
 
     def _mean_squares(self) -> "_Squares":
-        k = upcast(self._concentration)
+        k = to_widest(self._concentration)
         return _Squares(*terms(("cosine_square", "sine_square"), k, self.dim, self._family))
 
 
@@ -117,21 +124,21 @@ class _Squares(NamedTuple):
     sine: Tensor
 
     def statistic(self, k: Tensor) -> Tensor:
-        """T, as in `_ops.families.watson`."""
+        """T, as in `_symmetric.families.watson`."""
         return torch.where(k < 0, -self.cosine, self.sine)
 
 
 def _squares(first: Tensor, second: Tensor) -> _Squares:
     """Of the angle between two axes, in the precise dtype, from the chord to each pole."""
-    first, second = widened(first), widened(second)
-    near, far = (versine(first, pole, precise_dtype(first.device)) for pole in (second, -second))
+    first, second = at_least_float32(first), at_least_float32(second)
+    near, far = (versine(first, pole, widest_dtype(first.device)) for pole in (second, -second))
     cosine = (far - near) / 2
     return _Squares(multiply(cosine, cosine), multiply(near, far))
 
 
 def _kl(own: Tensor | float, means: _Squares, q: Watson) -> Tensor:
     """From p's divergence from the uniform distribution, and its mean squares about q's axis."""
-    k = upcast(q._concentration)
+    k = to_widest(q._concentration)
     kl, mean = terms(("kl", "mean"), k, q.dim, q._family)
     return not_negative(own - kl + multiply(k, means.statistic(k) - mean))
 
@@ -139,7 +146,7 @@ def _kl(own: Tensor | float, means: _Squares, q: Watson) -> Tensor:
 @register_kl(SphericalUniform, Watson)
 @keeps_digits
 def _kl_uniform_watson(p: SphericalUniform, q: Watson) -> Tensor:
-    shape, one = p._joint_shape(q), upcast(q._concentration.new_ones(()))
+    shape, one = p._joint_shape(q), to_widest(q._concentration.new_ones(()))
     kl = _kl(0.0, _Squares(one / q.dim, 1 - one / q.dim), q)
     return expanded(cast(kl, result_dtype(p.dtype, q._dtype)), shape)
 
@@ -148,7 +155,7 @@ def _kl_uniform_watson(p: SphericalUniform, q: Watson) -> Tensor:
 @keeps_digits
 def _kl_watson_watson(p: Watson, q: Watson) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    _validation.check_same_device("p", p._vector, "q", q._vector)
+    validation.check_same_device("p", p._vector, "q", q._vector)
     p, q = p._upcast(), q._upcast()
     (along, rest), (cosine, sine) = p._mean_squares(), _squares(p._vector, q._vector)
     share = 1 / (p.dim - 1)  # of p's scatter across its own axis, in any one direction

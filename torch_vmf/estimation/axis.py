@@ -1,20 +1,44 @@
-"""The likeliest axis and concentration of a Watson distribution."""
+"""The scatter matrix of weighted unit vectors, and the likeliest Watson distribution."""
 
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._geometry import unit, with_rank
-from .._numerics.float64 import in_float64
-from .._numerics.roots import find_root
-from .._ops.fit_natural import FitNatural
-from .._ops.limits import forbid_derivative
-from .._ops.normalizer import term, terms
-from .._sparse import SparseRows
-from .._stop_gradient import stop_gradient
-from .data import ArrayLike, Points, refuse
-from .scatter import mean_and_scatter, weight_shares
+from .._core.gradients import forbid_derivative
+from .._core.numerics import find_root
+from .._symmetric.normalizer import term, terms
+from .._tensors.geometry import broadcast_shape, unit, with_rank
+from .._tensors.precision import in_float64
+from .._tensors.stop_gradient import stop_gradient
+from .data import ArrayLike, Points, chunks, joint_batch, largest_weight, read_weights, refuse
+from .natural import FitNatural
+from .ranks import Ranks
+from .sparse import SparseRows
+
+
+def weight_shares(weights: ArrayLike | None, x: Points, event_rank: int) -> Tensor:
+    """Weights that sum to 1 along the first axis, with every axis of the batch and of an event.
+
+    They broadcast against `with_rank(x, shares.dim())`.
+    """
+    given = read_weights(weights, x)
+    batch = joint_batch(x, given, event_rank)
+    given = with_rank(given / largest_weight(given, Ranks()), len(batch) + 1)  # against overflow
+    return (given / given.sum(0))[(..., *[None] * event_rank)]
+
+
+def mean_and_scatter(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor]:
+    """E[x] and E[xx'] in the widest dtype, for points of shape (n, ..., d)."""
+    shares = weight_shares(weights, x, event_rank=1)
+    mean = scatter = shares.new_zeros(())
+    for rows, chunk in chunks(x, scratch=broadcast_shape(shares.shape[1:], x.shape[1:]).numel()):
+        points = with_rank(unit(chunk.to_dense()), shares.dim())
+        weighted = shares[rows] * points
+        mean = mean + weighted.sum(0)
+        scatter = scatter + weighted.movedim(0, -1) @ points.movedim(0, -2)
+    return mean, scatter
+
 
 Shape: TypeAlias = Literal["bipolar", "girdle"] | None
 

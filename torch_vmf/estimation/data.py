@@ -5,20 +5,20 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from .. import _validation
-from .._ops.resultant import Chunk, lengths
-from .._precision import UNIT_LENGTH_TOLERANCE, precise_dtype
-from .._runtime.chunks import rows_per_chunk
-from .._sparse import SparseRows, is_sparse
-from .._stop_gradient import stop_gradient
+from .._core import validation
+from .._tensors.chunks import rows_per_chunk
+from .._tensors.precision import UNIT_LENGTH_TOLERANCE, result_dtype, widest_dtype
+from .._tensors.stop_gradient import stop_gradient
+from .products import Chunk, lengths
 from .ranks import Ranks
+from .sparse import SparseRows, is_sparse
 
 ArrayLike: TypeAlias = Tensor | npt.ArrayLike
 
@@ -63,7 +63,7 @@ def as_tensor(name: str, data: ArrayLike) -> Tensor:
     if is_sparse(data):
         raise ValueError(f"{name} must be dense, not a sparse matrix")
     if isinstance(data, Tensor):
-        return _validation.as_scalars(name, data, torch.get_default_dtype(), None)
+        return validation.as_scalars(name, data, torch.get_default_dtype(), None)
     array = _as_array(name, data)
     if not _is_shareable(array):
         array = array.astype(_float_type(name, array.dtype), order="C")
@@ -98,7 +98,7 @@ def as_points(data: ArrayLike, device: torch.device | None = None) -> Points:
 
 def read_weights(data: ArrayLike | None, x: Points) -> Tensor:
     """Precise weights of shape (n, ...) on the points' device, at their own scale."""
-    dtype = precise_dtype(x.device)
+    dtype = widest_dtype(x.device)
     if data is None:
         return torch.ones((), dtype=dtype, device=x.device).expand(len(x))
     weights = as_tensor("weights", data).to(x.device, dtype)
@@ -122,7 +122,7 @@ def joint_batch(x: Points, weights: Tensor, event_rank: int = 1) -> torch.Size:
             f"{tuple(x.shape)}, which would pair the weights of each sample with the points of "
             "others. Pass weights.squeeze(-1) for one a point, or x[:, None] for every pairing."
         )
-    return _validation.joint_shape("x and weights", batch, weights.shape[1:])
+    return validation.joint_shape("x and weights", batch, weights.shape[1:])
 
 
 def largest_weight(weights: Tensor, ranks: Ranks) -> Tensor:
@@ -257,3 +257,28 @@ def _check_finite(name: str, tensor: Tensor, start: int = 0) -> None:
     if not (finite := tensor.isfinite()).all():
         row = start + int(finite.reshape(len(tensor), -1).all(-1).byte().argmin())
         raise ValueError(f"{name} must be finite, but row {row} holds NaN or infinity")
+
+
+class Shard(NamedTuple):
+    """The rows' lengths are not yet checked: the first pass over them does that on its way."""
+
+    x: Points  # (n, ..., d)
+    weights: Tensor  # (n, ...), precise; the largest on any rank is 1
+    dtype: torch.dtype  # of results
+    ranks: Ranks
+
+
+def read_shard(x: ArrayLike, weights: ArrayLike | None, ranks: Ranks) -> Shard:
+    """A rank may have no rows, as long as another has some."""
+    with ranks.failing_together():
+        points = as_rows(x)
+        check_shape(points, may_be_empty=ranks.size > 1)
+        given = read_weights(weights, points)
+    shapes = {"x": points.shape, "weights": given.shape}
+    ranks.check_same(**{f"the shape of a row of {k}": tuple(v[1:]) for k, v in shapes.items()})
+    dtypes = [dtype for rows, dtype in ranks.gather((len(points), points.dtype)) if rows]
+    if not dtypes:
+        raise ValueError("x has no rows on any rank")
+    if any(ranks.gather(weights is not None)):
+        given = given / largest_weight(given, ranks)
+    return Shard(points, given, result_dtype(*dtypes), ranks)

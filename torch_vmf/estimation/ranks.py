@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from .._ops.core import is_differentiated
-from .._ops.limits import limit_derivatives
+from .._core.gradients import limit_derivatives
+from .._core.op import is_differentiated
 
 if TYPE_CHECKING:  # Some builds of torch have no process groups.
     from torch.distributed import ProcessGroup

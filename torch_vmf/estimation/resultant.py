@@ -5,24 +5,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._geometry import polar, unit, with_rank
-from .._ops.resultant import lengths, project, sum_directions, upcast_rows
-from .._ops.versine import versine
-from .._precision import upcast
-from .._sparse import SparseRows
+from .._symmetric.normalizer import solve_concentration
+from .._symmetric.versine import versine
+from .._tensors.geometry import polar, unit, with_rank
+from .._tensors.precision import to_widest
 from .data import (
     NO_SCATTER,
     ArrayLike,
+    Shard,
     check_lengths,
     chunk_rows,
     chunks,
     joint_batch,
+    read_shard,
     refuse,
     row_size,
 )
-from .inverse_ratio import solve_concentration
+from .products import lengths, project, sum_directions, upcast_rows
 from .ranks import Group, Ranks
-from .shard import Shard, read_shard
+from .sparse import SparseRows
 
 # A sum of directions gives 1 - R to within a few eps. Where that is less than this many eps, by the
 # result's dtype, it is taken from the points' distances to their mean instead.
@@ -112,7 +113,7 @@ def _scatter(shard: Shard, mean: Mean) -> Resultant:
             )
             versines = (1 - cosines).T.reshape(len(chunk), *shape[:-1])
         else:
-            points = with_rank(upcast(chunk.to_dense()), len(shape) + 1)
+            points = with_rank(to_widest(chunk.to_dense()), len(shape) + 1)
             versines = versine(points.expand(len(points), *shape), mean.direction)
         weighted = with_rank(weights[rows], len(shape)) * versines
         sums = sums + torch.stack([weighted.sum(0), (weighted * (2 - versines)).sum(0)])

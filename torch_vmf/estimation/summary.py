@@ -1,4 +1,10 @@
-"""Summary statistics, confidence cones and the test of uniformity."""
+"""Summary statistics, confidence cones and the test of uniformity.
+
+A cone depends on the number of directions in which the sample scatters about its mean.
+With tangent covariance S, the mean's squared error is nearly a multiple of chi-square with
+(tr S)^2 / tr(S^2) degrees of freedom (Box, 1954). That is d - 1 for isotropic scatter, and far
+less for text embeddings.
+"""
 
 import math
 import numbers
@@ -6,13 +12,13 @@ import numbers
 import torch
 from torch import Tensor
 
-from .._ops.limits import limit_derivatives
-from .data import ArrayLike
-from .isotropy import scatter_degrees
+from .._core.gradients import limit_derivatives
+from .._tensors.geometry import unit, with_rank
+from .data import ArrayLike, Points, chunk_rows, read_shard
 from .quantile import f_quantile
 from .ranks import Ranks
 from .resultant import Resultant, resultant
-from .shard import read_shard
+from .sparse import SparseRows
 
 _NO_DERIVATIVE = "the default cone has no derivative in the weights: detach them"
 _UNEVEN = "the default cone of points that scatter unequally has no derivative: detach x"
@@ -106,3 +112,89 @@ def summarize(x: ArrayLike, weights: ArrayLike | None = None) -> Summary:
 def _root(square: Tensor) -> Tensor:
     """The square root, with gradient 0 at 0: NaN there would spread to the rest of a batch."""
     return square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)
+
+
+_MOST_ROWS = 256  # They give the degrees to about a tenth, and a cone hardly feels that.
+_LOG_FALSE_ALARMS = -5  # The test's bound is loose: it errs about once in a thousand samples.
+# In simulations, the test missed unequal scatter in up to this many points so often that 95% cones
+# covered less than 91%.
+_FEW_POINTS = 12
+# From n such points, the estimate less 1 is lowered by this over n - 1 of itself. That lifted the
+# worst simulated coverage, of three points with a spectrum like that of embeddings, above 90%.
+_MARGIN = 1.35
+
+
+def scatter_degrees(x: Points, weights: Tensor, sample: Resultant) -> Tensor:
+    """The cone's degrees of freedom, which are not differentiated.
+
+    They are Box's where isotropy is clearly rejected, and d - 1 where it is not. Few points cannot
+    reject it, so theirs are a cautious estimate. That is a whole number, so that it stays constant
+    when the points move a little.
+    """
+    direction, size = sample.direction.detach(), sample.size.detach()
+    batch, dim = direction.shape[:-1], direction.shape[-1]
+    degrees = direction.new_full(batch, dim - 1)
+    if dim == 2 or len(x) < 3 or not batch.numel():
+        return degrees
+    rows, chosen = _subsample(with_rank(weights.detach(), len(batch) + 1), size)
+    rows, chosen = (t.expand(-1, *batch).reshape(len(t), -1).T for t in (rows, chosen))
+    x, axes = x.detach(), direction.reshape(-1, 1, dim)
+    members = torch.arange(len(rows), device=x.device)
+    for some in members.split(chunk_rows(x.device, rows.shape[1], dim)):
+        points, axis = _gather(x, rows[some], some, batch, axes[some])
+        points = unit(points)
+        tangents = points - (points @ axis.mT) * axis
+        degrees.view(-1)[some] = _degrees(tangents, chosen[some].to(tangents), dim - 1)
+    return degrees.masked_fill(sample.gap == 0, dim - 1)
+
+
+def _subsample(weights: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows, and which of them count: a seeded draw by weight, so that those count equally."""
+    generator = torch.Generator().manual_seed(0)
+    levels = 1 - torch.rand(len(weights), generator=generator, device="cpu", dtype=torch.float64)
+    chances = weights * (size / weights.sum(0))
+    odds = chances / with_rank(levels.to(weights), weights.dim())
+    odds, rows = odds.topk(min(len(weights), _MOST_ROWS), dim=0)
+    return rows, odds >= 1
+
+
+def _gather(
+    x: Points, rows: Tensor, members: Tensor, batch: torch.Size, axes: Tensor
+) -> tuple[Tensor, Tensor]:
+    """These rows (members, rows) of some members of the batch, and their axes in the same basis."""
+    if isinstance(x, SparseRows):  # One coordinate stands for all the columns that are empty.
+        part = x[rows.flatten()]
+        used, columns = part.columns.unique(return_inverse=True)
+        points = SparseRows(part.offsets, columns, part.values, len(used) + 1).to_dense()
+        rest = axes.index_fill(-1, used.long(), 0).norm(dim=-1, keepdim=True)
+        return points.unflatten(0, rows.shape), torch.cat([axes[..., used], rest], -1)
+    if not isinstance(x, Tensor):
+        needed, rows = rows.unique(return_inverse=True)
+        x = x[needed]
+    index = torch.unravel_index(members[:, None], batch) if batch else ()
+    return with_rank(x, len(batch) + 2).expand(-1, *batch, -1)[(rows, *index)], axes
+
+
+def _degrees(tangents: Tensor, chosen: Tensor, most: int) -> Tensor:
+    """Of samples (members, rows, d), in which the rows that are `chosen` count."""
+    n = chosen.sum(-1)
+    mean = (chosen / n[:, None])[:, None] @ tangents
+    y = (tangents - mean).mul_(chosen[..., None])
+    gram = y @ y.mT if y.shape[1] < y.shape[2] else y.mT @ y
+    squares = torch.linalg.vector_norm(y, dim=-1).square()
+    total = squares.sum(-1).square()
+    pairs, selves = gram.square_().sum((1, 2)) / total, squares.square().sum(-1) / total
+
+    # Himeno and Yamada's (2014) unbiased estimates of tr(S^2) and (tr S)^2, less a common factor.
+    trace_of_square = (n - 1) * (n - 2) * pairs + 1 - n * (n - 1) * selves
+    square_of_trace = 2 * pairs + n * (n - 3) + 1 - n * (n - 1) * selves
+    estimate = square_of_trace / trace_of_square
+    # John's test. Under isotropy this is a centred chi-square; the bound is Laurent and Massart's.
+    excess = (most / estimate - 1) * (n * (n - 3)).sqrt() * most / 2
+    bound = math.sqrt(-2 * (most - 1) * (most + 2) * _LOG_FALSE_ALARMS) - 2 * _LOG_FALSE_ALARMS
+    degrees = torch.where((n >= 4) & (excess > bound), estimate.clamp(min=1), most)
+
+    # The same ratio from the estimates that are unbiased for normal scatter, which need only three.
+    estimate = (n - 2 * pairs) / ((n - 1) * pairs - 1).clamp(min=0)
+    cautious = (1 + (estimate - 1) * (1 - _MARGIN / (n - 1))).round()
+    return torch.where((n >= 3) & (n <= _FEW_POINTS), cautious.fmin(degrees), degrees)

@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 from torch.distributions.constraints import Constraint, independent, real
 
-from .. import _validation
-from .._base import ManifoldDistribution
-from .._exponential import ExponentialDistribution
-from .._geometry import expanded, with_rank
-from .._ops.cumulants import Cumulants, inner
-from .._ops.fit_natural import FitNatural
-from .._ops.masking import Masked, replace_rows
-from .._ops.nearest import nearest
-from .._precision import result_dtype, upcast
-from .._stop_gradient import stop_gradient
-from .._torch_internals import has_values
+from .._core import validation
+from .._core.distribution import ManifoldDistribution
+from .._core.gradients import Masked, replace_rows
+from .._exponential import Cumulants, ExponentialDistribution, inner
+from .._frames.nearest import nearest
+from .._tensors.geometry import expanded, with_rank
+from .._tensors.precision import result_dtype, to_widest
+from .._tensors.stop_gradient import stop_gradient
+from .._tensors.torch_internals import has_values
+from ..estimation.axis import weight_shares
 from ..estimation.data import ArrayLike, as_tensor
-from ..estimation.scatter import weight_shares
+from ..estimation.natural import FitNatural
 from .constraints import _Frames
 
 
@@ -55,7 +54,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
         super().__init__(natural.shape[:-2], event_shape, validate_args)
         self._natural = natural
         if self._validate_args:
-            _validation.check_finite("natural", natural)
+            validation.check_finite("natural", natural)
 
     @classmethod
     def fit(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
@@ -92,7 +91,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
     @property
     def mode(self) -> Tensor:
         """The point nearest to `natural`. Where several tie it has no derivative."""
-        return self._as_moment(nearest(upcast(self._natural), self.support.name))
+        return self._as_moment(nearest(to_widest(self._natural), self.support.name))
 
     @property
     def variance(self) -> Tensor:
@@ -104,7 +103,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
         return self._natural
 
     def _cumulants(self) -> Cumulants:
-        return Cumulants(upcast(self._natural), self.support.name)
+        return Cumulants(to_widest(self._natural), self.support.name)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         own, (x, is_valid) = self._cumulants(), _orthonormalized(value)
@@ -119,7 +118,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
 def check_matrices(name: str, matrices: Any) -> None:
     if not isinstance(matrices, Tensor):
         raise ValueError(f"{name} must be a torch.Tensor, not {type(matrices).__name__}")
-    _validation.check_dtype(name, matrices.dtype)
+    validation.check_dtype(name, matrices.dtype)
     if matrices.dim() < 2:
         raise ValueError(f"{name} must hold matrices, but has shape {tuple(matrices.shape)}")
 
@@ -130,7 +129,7 @@ def check_support(name: str, matrices: Tensor, support: _Frames) -> None:
             f"{name} must hold {support.name}, which have {support.definition}. torch.distributions"
             f".transform_to(torch_vmf.matrix.constraints.{support.name}) finds the nearest ones."
         )
-        _validation.check_all((support.check(matrices.detach()), message))
+        validation.check_all((support.check(matrices.detach()), message))
 
 
 def _orthonormalized(frames: Tensor) -> Masked:
@@ -138,7 +137,7 @@ def _orthonormalized(frames: Tensor) -> Masked:
 
     A matrix is bad if it is zero, not finite, or so large that the steps might overflow.
     """
-    frames, columns = upcast(frames), frames.shape[-1]
+    frames, columns = to_widest(frames), frames.shape[-1]
     square = stop_gradient(inner(frames, frames))
     has_size = (square > 0) & (square < 2 * columns)
     frames, is_valid = replace_rows(frames, has_size, event_rank=2, fill=0)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints, transform_to
 
-from .._geometry import log_area
-from .._ops.nearest import nearest
-from .._precision import UNIT_LENGTH_TOLERANCE, result_dtype, upcast
+from .._frames.nearest import nearest
+from .._tensors.geometry import log_area
+from .._tensors.precision import UNIT_LENGTH_TOLERANCE, result_dtype, to_widest
 from ..constraints import _apply_to_any, _pin, _random_if_zero, _Storable, _typical_length
 
 __all__ = ["frames", "rotations"]
@@ -39,7 +39,7 @@ class _Frames(constraints.Constraint):
         return rows >= columns >= 1
 
     def check(self, value: Tensor) -> Tensor:
-        value = upcast(value)
+        value = to_widest(value)
         error = value.mT @ value - torch.eye(value.shape[-1], device=value.device)
         return (error.abs() <= UNIT_LENGTH_TOLERANCE).flatten(-2).all(-1)
 
@@ -73,7 +73,7 @@ class _Rotations(_Frames):
     def check(self, value: Tensor) -> Tensor:
         if not self.fits(*value.shape[-2:]):
             return value.new_zeros(value.shape[:-2], dtype=torch.bool)
-        first, second, third = upcast(value).unbind(-1)
+        first, second, third = to_widest(value).unbind(-1)
         return super().check(value) & ((torch.linalg.cross(first, second) * third).sum(-1) > 0)
 
     def log_volume(self, rows: int, columns: int) -> float:
@@ -110,7 +110,7 @@ class _Projection(_Storable):
         name = self.codomain.name
         if not x.is_floating_point() or x.dim() < 2 or not self.codomain.fits(*x.shape[-2:]):
             raise ValueError(f"a {x.dtype} tensor of shape {tuple(x.shape)} cannot hold {name}")
-        return _apply_to_any(lambda x: nearest(x, name), upcast(x), dims=(-2, -1)).to(x.dtype)
+        return _apply_to_any(lambda x: nearest(x, name), to_widest(x), dims=(-2, -1)).to(x.dtype)
 
     def _inverse(self, y: Tensor) -> Tensor:
         return self._call(y)  # Never `y` itself, which `pyro.param` would then train in place.
@@ -142,9 +142,9 @@ class _ProjectionWithStretch(_Projection):
             # x'x is the symmetric factor squared. Near the mode, a quarter of its change is the
             # factor's relative change.
             pin = _pin(x.mT @ x / 4).sum((-2, -1))
-            return log_normal + self.codomain.log_barrier(x, upcast(y)) + pin
+            return log_normal + self.codomain.log_barrier(x, to_widest(y)) + pin
 
-        return _apply_to_any(log_density, upcast(x), dims=(-2, -1)).to(result_dtype(x.dtype))
+        return _apply_to_any(log_density, to_widest(x), dims=(-2, -1)).to(result_dtype(x.dtype))
 
 
 def refuse_square_frames() -> NoReturn:

@@ -4,10 +4,10 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
-from .._ops.masking import finite_rows
-from .._ops.sample_bingham import SampleBingham
-from .._ops.spectrum import QUATERNION
-from .._precision import upcast
+from .._core.gradients import finite_rows
+from .._quadratic.bingham_sample import SampleBingham
+from .._quadratic.spectrum import QUATERNION
+from .._tensors.precision import to_widest
 from . import constraints
 from ._base import MatrixDistribution
 
@@ -40,7 +40,7 @@ class MatrixFisherSO3(MatrixDistribution):
     has_rsample = True
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        natural, is_valid = finite_rows(upcast(self._natural), 2)
+        natural, is_valid = finite_rows(to_widest(self._natural), 2)
         q = SampleBingham.apply(natural, *self._rows_and_seed(shape, generator), "rotations")
         return self._as_samples(QUATERNION.rotation(q), is_valid)
 

@@ -8,10 +8,10 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
-from .. import _validation
-from .._ops.nearest import nearest
-from .._precision import cast, precise_dtype
-from .._uniform import UniformDistribution, kl_to_uniform
+from .._core import validation
+from .._core.distribution import UniformDistribution, kl_to_uniform
+from .._frames.nearest import nearest
+from .._tensors.precision import cast, widest_dtype
 from . import constraints
 from ._base import FrameDistribution
 
@@ -68,10 +68,10 @@ class StiefelUniform(UniformDistribution, FrameDistribution):
         return f"{type(self).__name__}(rows: {rows}, columns: {columns})"
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        _validation.check_generator(generator, self.device)
+        validation.check_generator(generator, self.device)
         # Dynamo cannot trace `generator=None` beside symbolic sizes.
         source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        shape, wide = shape + self._event_shape, precise_dtype(self.device)
+        shape, wide = shape + self._event_shape, widest_dtype(self.device)
         normal = torch.randn(shape, dtype=wide, device=self.device, **source)
         return cast(nearest(normal, "frames"), self.dtype)
 

@@ -4,12 +4,12 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
+from .._core.distribution import kl_to_uniform
+from .._core.gradients import finite_rows
 from .._exponential import kl_from_uniform
-from .._ops.masking import finite_rows
-from .._ops.sample_frames import SampleFrames
-from .._precision import upcast
-from .._stop_gradient import stop_gradient
-from .._uniform import kl_to_uniform
+from .._frames.sample import SampleFrames
+from .._tensors.precision import to_widest
+from .._tensors.stop_gradient import stop_gradient
 from . import constraints
 from ._base import MatrixDistribution
 from .uniform import StiefelUniform
@@ -46,7 +46,7 @@ class MatrixVonMisesFisher(MatrixDistribution):
     support = constraints.frames
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        natural, is_valid = finite_rows(upcast(stop_gradient(self._natural)), 2)
+        natural, is_valid = finite_rows(to_widest(stop_gradient(self._natural)), 2)
         x = SampleFrames.apply(natural, *self._rows_and_seed(shape, generator))
         return self._as_samples(x, is_valid)
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.resultant import project, upcast_rows
 from ..estimation.data import chunks
-from .dataset import RESOLUTION, Dataset
-from .em import Expectation
+from ..estimation.products import project, upcast_rows
+from .em import RESOLUTION, Dataset, Expectation
 
 _ROUNDING_GAP = 2**-17  # Rounding a point to bfloat16 moves it by up to 2^-8 radians.
 _REACH = 16  # By Markov's inequality, this many gaps hold nearly all of a component.

@@ -9,18 +9,17 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions.constraints import Constraint, independent, nonnegative, real_vector
 
-from .. import _validation, constraints
-from .._base import SphericalDistribution
-from .._geometry import expanded, unit, with_rank
-from .._ops.core import draw_uniform, is_differentiated
-from .._ops.normalizer import term
-from .._ops.parameters import Polar
-from .._ops.resultant import Chunk, lengths, project, upcast_rows
-from .._ops.sample import draw
-from .._precision import result_dtype, upcast
-from .._runtime.chunks import chunks as batch_chunks
-from .._sparse import SparseRows, is_sparse
-from .._torch_internals import has_values, is_plain
+from .. import constraints
+from .._core import validation
+from .._core.distribution import SphericalDistribution
+from .._core.op import draw_uniform, is_differentiated
+from .._symmetric.normalizer import term
+from .._symmetric.parameters import Polar
+from .._symmetric.sample import draw
+from .._tensors.chunks import chunks as batch_chunks
+from .._tensors.geometry import expanded, unit, with_rank
+from .._tensors.precision import result_dtype, to_widest
+from .._tensors.torch_internals import has_values, is_plain
 from ..estimation.data import (
     ArrayLike,
     Points,
@@ -28,11 +27,13 @@ from ..estimation.data import (
     check_lengths,
     check_shape,
     chunks,
+    read_shard,
     read_weights,
     refuse,
 )
+from ..estimation.products import Chunk, lengths, project, upcast_rows
 from ..estimation.ranks import Group, Ranks
-from ..estimation.shard import read_shard
+from ..estimation.sparse import SparseRows, is_sparse
 from ..von_mises_fisher import VonMisesFisher
 from .em import Parameters
 from .moments import MixtureMoments
@@ -92,13 +93,13 @@ class VonMisesFisherMixture(SphericalDistribution):
             )
         if laws.batch_shape[-1] != loc.shape[-2]:
             raise ValueError(f"concentration has {laws.batch_shape[-1]} components, but loc has 1")
-        _validation.check_same_device("logits", logits, "loc", loc)
-        shape = _validation.joint_shape("logits and loc", logits.shape[:-1], laws.batch_shape[:-1])
+        validation.check_same_device("logits", logits, "loc", loc)
+        shape = validation.joint_shape("logits and loc", logits.shape[:-1], laws.batch_shape[:-1])
         super().__init__(shape, laws.dim, validate_args)
-        self._logits, self._laws = _validation.as_scalars("logits", logits, loc.dtype, None), laws
+        self._logits, self._laws = validation.as_scalars("logits", logits, loc.dtype, None), laws
         self._shared = laws._concentration.shape[-1:] in ((), (1,))
         if self._validate_args:  # A logit of -inf is a weight of 0.
-            _validation.check_finite("the largest of the logits", self._logits.amax(-1))
+            validation.check_finite("the largest of the logits", self._logits.amax(-1))
 
     @classmethod
     def fit(
@@ -141,7 +142,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         shard = read_shard(x, weights, ranks)
         with ranks.failing_together():
             options = Options(components, shared_concentration, restarts, max_iterations, tolerance)
-            _validation.check_generator(generator)
+            validation.check_generator(generator)
             start = None if init is None else _as_start(init, options, shard.x.shape[-1])
         parameters, convergence = search(shard, options, start, generator, progress)
         if not convergence.converged:
@@ -239,14 +240,14 @@ class VonMisesFisherMixture(SphericalDistribution):
             raise ValueError(f"weights must have shape (n,), but has {tuple(counts.shape)}")
         refuse(counts.sum() == 0, "weights are all zero")
         total = sum(
-            upcast(_over_components(joint, Tensor.logsumexp)).movedim(0, -1) @ counts[rows]
+            to_widest(_over_components(joint, Tensor.logsumexp)).movedim(0, -1) @ counts[rows]
             for rows, joint in self._log_joints(points, always_check=True)
         )
         bic = self._parameter_count * counts.sum().log() - 2 * total
         return bic.to(result_dtype(self._dtype, points.dtype))
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        _validation.check_generator(generator, self._logits.device)
+        validation.check_generator(generator, self._logits.device)
         loc, k = self._laws._vector, self.concentration
         members, count = math.prod(self._batch_shape), k.shape[-1]
         draws = math.prod(shape[: len(shape) - len(self._batch_shape)])
@@ -276,7 +277,7 @@ class VonMisesFisherMixture(SphericalDistribution):
 
     def _sparse_log_joint(self, x: SparseRows) -> Tensor:
         """Of shape (n, ..., K), where `x` has length 1 on the batch's axes."""
-        loc, k = unit(self._laws._vector), upcast(self._laws._concentration)
+        loc, k = unit(self._laws._vector), to_widest(self._laws._concentration)
         cosines = project(upcast_rows(x), loc.flatten(0, -2)) / lengths(x)
         cosines = with_rank(cosines.T.unflatten(1, loc.shape[:-1]), len(self._batch_shape) + 2)
         densities = term("log_peak", k, self.dim) - k * (1 - cosines).clamp(min=0)
@@ -315,7 +316,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         return _over_components(expanded(self._log_joint(value, 0.0), shape), reduce)
 
     def _joint_batch(self, shape: torch.Size) -> torch.Size:
-        return _validation.joint_shape("x and the distribution", shape, self._batch_shape)
+        return validation.joint_shape("x and the distribution", shape, self._batch_shape)
 
     @property
     def _device(self) -> torch.device:
@@ -339,11 +340,11 @@ class VonMisesFisherMixture(SphericalDistribution):
         return count * self.dim - 1 + (1 if self._shared else count)
 
     def _log_weights(self) -> Tensor:
-        return _over_components(upcast(self._logits), Tensor.log_softmax)
+        return _over_components(to_widest(self._logits), Tensor.log_softmax)
 
     def _moment(self, method: Callable[[MixtureMoments], Tensor], *event_shape: int) -> Tensor:
         """A large batch of mixtures that have their own directions goes in chunks."""
-        weights = _over_components(upcast(self._logits), Tensor.softmax)
+        weights = _over_components(to_widest(self._logits), Tensor.softmax)
         loc, k, shape = self._laws._vector, self._laws._concentration, self._batch_shape
         if loc.shape[:-2] != shape or is_differentiated(weights, loc, k):
             moment = method(MixtureMoments(weights, loc, k)).to(loc.dtype)
@@ -382,7 +383,7 @@ def _as_start(init: VonMisesFisherMixture, options: Options, dim: int) -> Parame
         )
     if options.restarts not in (None, 1):
         raise ValueError(f"init is the only start, so restarts cannot be {options.restarts}")
-    _validation.check_parameters("loc", init.loc, init.concentration, is_unit=True)
-    _validation.check_finite("the weights of init", init.probs)
+    validation.check_parameters("loc", init.loc, init.concentration, is_unit=True)
+    validation.check_finite("the weights of init", init.probs)
     logits = init._log_weights().clamp(min=math.log(torch.finfo(torch.float32).tiny))
     return Parameters(logits.detach(), unit(init.loc.detach()), init.concentration.detach())

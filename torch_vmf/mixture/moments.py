@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._geometry import broadcast_shape, contract
-from .._ops.direction import CoordinateVariance, Length, normalized
-from .._ops.masking import replace_rows
-from .._ops.normalizer import elongation, terms
-from .._precision import upcast
-from .._stop_gradient import stop_gradient
+from .._core.gradients import replace_rows
+from .._core.rows import CoordinateVariance, Length, normalized
+from .._symmetric.normalizer import elongation, terms
+from .._tensors.geometry import broadcast_shape, contract
+from .._tensors.precision import to_widest
+from .._tensors.stop_gradient import stop_gradient
 from ..estimation.data import chunk_rows
 
 _ANY_SIZE = 256  # stands for a dynamic size, which reading it would fix
@@ -26,11 +26,11 @@ class MixtureMoments:
     """
 
     def __init__(self, weights: Tensor, loc: Tensor, concentration: Tensor) -> None:
-        k, dim, length = upcast(concentration), loc.shape[-1], Length.apply(loc.detach())
+        k, dim, length = to_widest(concentration), loc.shape[-1], Length.apply(loc.detach())
         good_loc, good_k = (length > 0) & (length < math.inf), (k >= 0) & (k < math.inf)
         self.bad = ~(good_loc & good_k & ~weights.isnan()).all(-1, keepdim=True)
         self.weights, self.k = weights.nan_to_num(0), torch.where(good_k, k, 0)
-        self.loc = normalized(replace_rows(upcast(loc), good_loc, event_rank=1, fill=1).values)
+        self.loc = normalized(replace_rows(to_widest(loc), good_loc, event_rank=1, fill=1).values)
         # The lengths of the components' means, and their variances along and across those.
         self.lengths, self.along, self.across = terms(("a", "variance", "a_over_k"), self.k, dim)
         self.centre = self._average(self.lengths, self.loc)

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from .._ops.resultant import project
 from ..estimation.data import chunks
-from .dataset import Dataset
-from .em import assign, directions, product_dtype
+from ..estimation.products import project
+from .em import Dataset, assign, directions, product_dtype
 
 
 class Style(NamedTuple):

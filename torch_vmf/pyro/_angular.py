@@ -3,7 +3,7 @@
 import torch
 
 from .. import dot_product, radial
-from .._symmetric import SymmetricDistribution
+from .._symmetric.distribution import SymmetricDistribution
 from ._law import PyroLaw
 
 

@@ -5,9 +5,9 @@ from torch.distributions import Distribution
 
 import torch_vmf as tv
 
-from .._precision import result_dtype
-from .._stop_gradient import stop_gradient
-from .._validation import check_same_device
+from .._core.validation import check_same_device
+from .._tensors.precision import result_dtype
+from .._tensors.stop_gradient import stop_gradient
 from ._angular import PyroSymmetric
 
 

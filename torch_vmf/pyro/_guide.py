@@ -24,7 +24,7 @@ from torch.distributions.constraints import (
     positive,
 )
 
-from .._precision import result_dtype
+from .._tensors.precision import result_dtype
 from ..constraints import sphere
 from ._conjugate import VonMisesFisher
 

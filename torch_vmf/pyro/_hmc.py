@@ -12,7 +12,7 @@ from typing import Any
 from pyro.infer import HMC
 from pyro.ops.integrator import register_exception_handler
 
-from .._errors import OutOfRangeError
+from .._core.validation import OutOfRangeError
 
 _setup = HMC.setup
 _errors_in_setup: ContextVar[list[Exception]] = ContextVar("errors_in_setup")

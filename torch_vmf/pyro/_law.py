@@ -12,7 +12,7 @@ from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
-from .._validation import joint_shape
+from .._core.validation import joint_shape
 from ..matrix.constraints import frames
 from ._square_frames import FrameSupport
 

@@ -10,7 +10,7 @@ from torch.distributions.constraints import Constraint, positive
 
 import torch_vmf as tv
 
-from .._precision import cast, result_dtype, upcast
+from .._tensors.precision import cast, result_dtype, to_widest
 from ..matrix.constraints import rotations
 from ._guide import ManifoldGuide
 from ._law import PyroLaw
@@ -63,10 +63,10 @@ class AutoMatrixFisher(ManifoldGuide):
 
     def _law(self, name: str) -> MatrixFisherSO3:
         loc, k, shape = map(attrgetter(name), (self.locs, self.concentrations, self.shapes))
-        root = upcast(shape) / 2 + torch.eye(3, device=shape.device)
+        root = to_widest(shape) / 2 + torch.eye(3, device=shape.device)
         precision = 2 * k[..., None, None] * root @ root.mT
         half_trace = precision.diagonal(0, -2, -1).sum(-1)[..., None, None] / 2
-        rotation = upcast(loc)
+        rotation = to_widest(loc)
         return MatrixFisherSO3(cast(half_trace * rotation - rotation @ precision, loc.dtype))
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,1 @@
+"""What every distribution is built from: the op, rows, validation and the base classes."""

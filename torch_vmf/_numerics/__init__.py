@@ -1,1 +1,0 @@
-"""General numerical methods, which know no distribution."""

@@ -1,1 +1,0 @@
-"""The computations behind the distributions: one op a folder, declared with `core.Op`."""

@@ -1,0 +1,1 @@
+"""The angle of a `Saw`, by adaptive quadrature."""

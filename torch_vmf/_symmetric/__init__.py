@@ -1,0 +1,1 @@
+"""Distributions whose density depends only on the angle from one direction."""

@@ -1,0 +1,1 @@
+"""Helpers in plain torch, which know no op and no distribution."""
