@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_vmf._backends import choice as backends
+from torch_vmf._backends import choice
 from torch_vmf._core import rows as direction
 from torch_vmf._symmetric import angle, normalizer, sample, versine
 from torch_vmf._tensors.precision import FLOAT_DTYPES, result_dtype
@@ -104,7 +104,7 @@ def main(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
     torch.set_default_device("meta")
-    backends.backend_for = lambda tensor: "triton"
+    choice.backend_for = lambda tensor: "triton"
 
     # Between them, the two architectures see rows below a warp, odd ones, and some beyond a block.
     dims = [3, 2, 1001, 9000] if capability < 90 else [9001, 8, 33, 2]

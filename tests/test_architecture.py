@@ -11,7 +11,7 @@ import pytest
 
 import torch_vmf
 from torch_vmf._core.op import Op, Scalars
-from torch_vmf._tensors import torch_internals as _torch_internals
+from torch_vmf._tensors import torch_internals
 
 PACKAGE = Path(torch_vmf.__file__).parent
 SOURCES = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
@@ -40,7 +40,7 @@ assert abs(k.grad - (1 - 1 / math.tanh(5))) < 1e-6 and abs(loc.grad[1] - 3) < 1e
 
 
 def test_this_torch_has_every_private_name():
-    assert len(PRIVATE_NAMES) >= 10 and not _torch_internals.MISSING
+    assert len(PRIVATE_NAMES) >= 10 and not torch_internals.MISSING
 
 
 def test_no_other_module_uses_one():
@@ -62,7 +62,18 @@ def test_ops_of_one_name_do_not_replace_each_other():
         declare("first")
 
 
-def test_imports_form_no_cycle():
+# From the ground up. The names that are not here are the distributions, which come at "*".
+LAYERS = "_tensors _backends constraints _core _symmetric _saw _quadratic _frames _exponential"
+LAYERS = [*LAYERS.split(), "estimation", "*", "mixture", "__init__", "pyro", "sklearn"]
+
+
+def layer(path):
+    name = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    name = "_symmetric" if name == "radial" else name  # It is public, and pickles name it.
+    return LAYERS.index(name if name in LAYERS else "*")
+
+
+def test_imports_run_down_the_layers_and_form_no_cycle():
     def modules(base, names):
         for name in ["", *names]:
             for path in (base / name).with_suffix(".py"), base / name / "__init__.py":
@@ -71,7 +82,7 @@ def test_imports_form_no_cycle():
 
     graph = {path: set() for path in SOURCES}
     for path, source in SOURCES.items():
-        for node in ast.walk(ast.parse(source)):
+        for node in ast.parse(source).body:
             if isinstance(node, ast.ImportFrom) and node.level:
                 base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
                 names = [alias.name for alias in node.names]
@@ -81,3 +92,10 @@ def test_imports_form_no_cycle():
                 graph[path] |= found
     assert sum(map(len, graph.values())) > 300
     graphlib.TopologicalSorter(graph).prepare()
+    assert not [(path, used) for path in graph for used in graph[path] if layer(used) > layer(path)]
+
+
+def test_packages_hold_exports_alone():
+    for path in PACKAGE.rglob("__init__.py"):
+        kinds = {type(node) for node in ast.walk(ast.parse(SOURCES[path]))}
+        assert not kinds & {ast.FunctionDef, ast.ClassDef}, path

@@ -29,7 +29,9 @@ class _DetachOthers(TorchFunctionMode):
     """Detaches each operand that is neither the argument nor the result of an earlier call."""
 
     def __init__(self, argument: Tensor) -> None:
-        self._own: dict[int, Any] = {id(argument): argument}  # Holding them keeps their ids unique.
+        self._from_argument: dict[int, Any] = {
+            id(argument): argument
+        }  # Holding them keeps their ids unique.
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -40,8 +42,8 @@ class _DetachOthers(TorchFunctionMode):
         return result
 
     def _keep(self, value: Any) -> Any:
-        return self._own.setdefault(id(value), value)
+        return self._from_argument.setdefault(id(value), value)
 
     def _read(self, value: Any) -> Any:
-        is_other = isinstance(value, Tensor) and id(value) not in self._own
+        is_other = isinstance(value, Tensor) and id(value) not in self._from_argument
         return stop_gradient(value) if is_other else value

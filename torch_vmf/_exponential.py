@@ -90,11 +90,11 @@ class Cumulants:
     ) -> Tensor:
         """`convert` gives the mean of the other's statistic from this one's, if they differ."""
         mean = self.mean()
-        own = inner(self.natural, mean) - self.log_partition()
+        to_uniform = inner(self.natural, mean) - self.log_partition()
         cross = (
             inner(other.natural, mean if convert is None else convert(mean)) - other.log_partition()
         )
-        return not_negative(own - cross)
+        return not_negative(to_uniform - cross)
 
 
 def inner(first: Tensor, second: Tensor) -> Tensor:
@@ -276,8 +276,8 @@ class ExponentialDistribution(ManifoldDistribution):
         validation.check_same_device("value", value, "the distribution", self._like)
 
     def _kl_to_uniform(self) -> Tensor:
-        own = self._cumulants()
-        return cast(nan_unless(own.kl_to_uniform(), own.is_valid), self._dtype)
+        cumulants = self._cumulants()
+        return cast(nan_unless(cumulants.kl_to_uniform(), cumulants.is_valid), self._dtype)
 
     def _kl_to(self, other: Self) -> Tensor:
         shape = self._joint_shape(other)
@@ -292,6 +292,6 @@ class ExponentialDistribution(ManifoldDistribution):
 
 
 def kl_from_uniform(p: UniformDistribution, q: ExponentialDistribution) -> Tensor:
-    shape, own = p._joint_shape(q), q._cumulants()
-    kl = nan_unless(own.kl_from_uniform(), own.is_valid)
+    shape, cumulants = p._joint_shape(q), q._cumulants()
+    kl = nan_unless(cumulants.kl_from_uniform(), cumulants.is_valid)
     return expanded(cast(kl, result_dtype(p.dtype, q._dtype)), shape)

@@ -102,8 +102,8 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
     @property
     def covariance_matrix(self) -> Tensor:
         """E[xx'], which is also called the scatter matrix or the orientation tensor."""
-        own = self._cumulants()
-        scatter = nan_unless(own.mean(), own.is_valid, event_rank=2)
+        cumulants = self._cumulants()
+        scatter = nan_unless(cumulants.mean(), cumulants.is_valid, event_rank=2)
         return expanded(cast(scatter, self._matrix.dtype), self.matrix.shape)
 
     @property
@@ -119,9 +119,9 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
         return self._as_samples(x, is_valid)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        own, (x, is_valid) = self._cumulants(), directions(to_widest(value))
-        density = dot(dot(own.natural, x[..., None, :]), x) - own.log_partition()
-        return self._as_log_density(density + offset, value, own.is_valid, is_valid)
+        cumulants, (x, is_valid) = self._cumulants(), directions(to_widest(value))
+        density = dot(dot(cumulants.natural, x[..., None, :]), x) - cumulants.log_partition()
+        return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid)
 
 
 def _check_dimension(name: str, dim: int) -> None:

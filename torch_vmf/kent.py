@@ -126,8 +126,10 @@ class Kent(ExponentialDistribution, SphericalDistribution):
     @property
     def mean(self) -> Tensor:
         """E[x], which lies along g1 inside the sphere."""
-        own, (frame, is_valid) = self._cumulants(), self._axes()
-        return self._as_moment(own.mean()[..., 0, :1] * frame[..., 0], own.is_valid, is_valid)
+        cumulants, (frame, is_valid) = self._cumulants(), self._axes()
+        return self._as_moment(
+            cumulants.mean()[..., 0, :1] * frame[..., 0], cumulants.is_valid, is_valid
+        )
 
     @property
     def mode(self) -> Tensor:
@@ -148,13 +150,13 @@ class Kent(ExponentialDistribution, SphericalDistribution):
     @property
     def covariance_matrix(self) -> Tensor:
         """The covariance of the coordinates, of shape (..., 3, 3)."""
-        own, (frame, is_valid) = self._cumulants(), self._axes()
+        cumulants, (frame, is_valid) = self._cumulants(), self._axes()
         # E[t^2] - E[t]^2 would cancel in a tight distribution.
-        along = own.covariance(kent.as_natural(constant([1, 0], frame)))[..., 0, :1]
-        variances = torch.cat([along, own.mean()[..., 1, 1:]], -1)
+        along = cumulants.covariance(kent.as_natural(constant([1, 0], frame)))[..., 0, :1]
+        variances = torch.cat([along, cumulants.mean()[..., 1, 1:]], -1)
         scaled = (frame * variances[..., None, :])[..., None, :]
         covariance = dot(scaled, frame[..., None, :, :])
-        covariance = nan_unless(covariance, own.is_valid, is_valid, event_rank=2)
+        covariance = nan_unless(covariance, cumulants.is_valid, is_valid, event_rank=2)
         return expanded(cast(covariance, self._frame.dtype), self.frame.shape)
 
     @property
@@ -197,22 +199,25 @@ class Kent(ExponentialDistribution, SphericalDistribution):
         return self._as_samples(dot(frame, local[..., None, :]), is_finite, is_valid)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        own, (frame, is_valid), (x, is_unit) = (
+        cumulants, (frame, is_valid), (x, is_unit) = (
             self._cumulants(),
             self._axes(),
             directions(to_widest(value)),
         )
         local = dot(frame.mT, x[..., None, :])
-        density = inner(own.natural, torch.stack([local, local * local], -2)) - own.log_partition()
-        return self._as_log_density(density + offset, value, own.is_valid, is_valid, is_unit)
+        density = (
+            inner(cumulants.natural, torch.stack([local, local * local], -2))
+            - cumulants.log_partition()
+        )
+        return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid, is_unit)
 
     def _divergence(self, other: Self) -> Tensor:
-        p, q, own, others = self._cumulants(), other._cumulants(), self._axes(), other._axes()
+        p, q, axes, others = self._cumulants(), other._cumulants(), self._axes(), other._axes()
         # In the other's frame, x has the mean C E[x] and the squares C^2 E[x^2].
-        cosines = dot(others.values.mT[..., None, :], own.values.mT[..., None, :, :])
+        cosines = dot(others.values.mT[..., None, :], axes.values.mT[..., None, :, :])
         mixing = torch.stack([cosines, cosines * cosines], -3)
         kl = p.kl_to(q, lambda mean: dot(mixing, mean[..., None, :]))
-        return nan_unless(kl, p.is_valid, q.is_valid, own.is_valid, others.is_valid)
+        return nan_unless(kl, p.is_valid, q.is_valid, axes.is_valid, others.is_valid)
 
 
 register_kl(Kent, Kent)(Kent._kl_to)

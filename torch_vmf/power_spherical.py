@@ -67,5 +67,5 @@ class PowerSpherical(DirectedDistribution):
 def _kl_power_power(p: PowerSpherical, q: PowerSpherical) -> Tensor:
     shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
     validation.check_same_device("p", p._vector, "q", q._vector)
-    own, other = (Polar(to_widest(law._vector), to_widest(law._concentration)) for law in (p, q))
-    return expanded(cast(power_kl(own, other, dtype), dtype), shape)
+    first, second = (Polar(to_widest(law._vector), to_widest(law._concentration)) for law in (p, q))
+    return expanded(cast(power_kl(first, second, dtype), dtype), shape)

@@ -48,9 +48,9 @@ class AngularDistribution(BaseDistribution):
     _ends: ClassVar[tuple[float, float] | None] = None  # of the support
     _variable: ClassVar[int]
     _increases: ClassVar[bool]  # with theta
-    # With y = log tan(theta / 2), |d value / dy| is 2 ** _doublings * sin(theta) ** _sines.
-    _doublings: ClassVar[int]
-    _sines: ClassVar[int]
+    # With y = log tan(theta / 2), |d value / dy| is 2 ** _log2_scale * sin(theta) ** _sine_power.
+    _log2_scale: ClassVar[int]
+    _sine_power: ClassVar[int]
 
     def __init__(self, law: "SymmetricDistribution") -> None:
         self.law = law
@@ -95,7 +95,7 @@ class AngularDistribution(BaseDistribution):
     def log_prob(self, value: Tensor | float) -> Tensor:
         """The log-density."""
         value, dtype, shape = self._read(value, self.support)
-        flags = self._variable, self._doublings, self._sines
+        flags = self._variable, self._log2_scale, self._sine_power
         return self.law._marginal().log_prob(expanded(value, shape), dtype, *flags)
 
     def cdf(self, value: Tensor | float) -> Tensor:
@@ -125,8 +125,8 @@ class AngularDistribution(BaseDistribution):
     @keeps_digits
     def entropy(self) -> Tensor:
         """The differential entropy."""
-        marginal, power = self.law._marginal(), self.law.dim - 1 - self._sines
-        entropy = log_constant(self.law.dim, self._doublings) - marginal.kl_to_uniform()
+        marginal, power = self.law._marginal(), self.law.dim - 1 - self._sine_power
+        entropy = log_constant(self.law.dim, self._log2_scale) - marginal.kl_to_uniform()
         entropy = entropy - power * marginal.mean_log_sine()
         return expanded(entropy.to(self.law._dtype), self._batch_shape)
 
@@ -202,7 +202,7 @@ class Angle(AngularDistribution):
 
     _ends = 0.0, math.pi
     support = constraints.interval(*_ends)
-    _variable, _increases, _doublings, _sines = ANGLE, True, 0, 1
+    _variable, _increases, _log2_scale, _sine_power = ANGLE, True, 0, 1
 
 
 class Radial(AngularDistribution):
@@ -210,7 +210,7 @@ class Radial(AngularDistribution):
 
     _ends = -1.0, 1.0
     support = constraints.interval(*_ends)
-    _variable, _increases, _doublings, _sines = COSINE, False, 0, 2
+    _variable, _increases, _log2_scale, _sine_power = COSINE, False, 0, 2
 
     def _mean(self) -> Tensor:
         return self.law._moments().cosine
@@ -224,7 +224,7 @@ class UnitRadial(AngularDistribution):
 
     _ends = 0.0, 1.0
     support = constraints.unit_interval
-    _variable, _increases, _doublings, _sines = UNIT, False, -1, 2
+    _variable, _increases, _log2_scale, _sine_power = UNIT, False, -1, 2
 
     def _mean(self) -> Tensor:
         return (1 + self.law._moments().cosine) / 2
@@ -237,4 +237,4 @@ class LogitRadial(AngularDistribution):
     """The distribution of the logit of (cos(theta) + 1) / 2."""
 
     support = constraints.real
-    _variable, _increases, _doublings, _sines = LOGIT, False, 1, 0
+    _variable, _increases, _log2_scale, _sine_power = LOGIT, False, 1, 0

@@ -88,9 +88,9 @@ class Saw(DirectedDistribution):
 
     def __getitem__(self, index: Any) -> Self:
         one = torch.ones([1] * len(self._batch_shape), device=self._device)
-        if (own := self.log_g(to_widest(one))).numel() > 1:
+        if (values := self.log_g(to_widest(one))).numel() > 1:
             raise ValueError(
-                f"log_g holds a batch of its own, of shape {tuple(own.shape)}, which an index "
+                f"log_g holds a batch of its own, of shape {tuple(values.shape)}, which an index "
                 "cannot reach: build the Saw from indexed tensors instead"
             )
         return super().__getitem__(index)

@@ -212,9 +212,13 @@ def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
         kl = Divergence.apply(p._vector, p._concentration, q._vector, q._concentration, dtype)
         return expanded(kl, shape)
     p, law = p._upcast(), q._upcast()._parameters
-    own, moments, polar = p._marginal().kl_to_uniform(), p._moments(), law.polar(SMOOTH_BELOW)
-    kl = kl_to_vmf(p._vector, own, moments.cosine, moments.versine, polar, dtype)
+    to_uniform, moments, polar = (
+        p._marginal().kl_to_uniform(),
+        p._moments(),
+        law.polar(SMOOTH_BELOW),
+    )
+    kl = kl_to_vmf(p._vector, to_uniform, moments.cosine, moments.versine, polar, dtype)
     if isinstance(law, Natural):
         mean = Scale.apply(cast(p._vector, widest_dtype(p._device)), moments.cosine, True)
-        kl = torch.where(polar.k < SMOOTH_BELOW, smooth_kl(own, mean, law), kl)
+        kl = torch.where(polar.k < SMOOTH_BELOW, smooth_kl(to_uniform, mean, law), kl)
     return expanded(cast(kl, dtype), shape)

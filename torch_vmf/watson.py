@@ -129,18 +129,18 @@ class _Squares(NamedTuple):
 
 
 def _squares(first: Tensor, second: Tensor) -> _Squares:
-    """Of the angle between two axes, in the precise dtype, from the chord to each pole."""
+    """Of the angle between two axes, in the widest dtype, from the chord to each pole."""
     first, second = at_least_float32(first), at_least_float32(second)
     near, far = (versine(first, pole, widest_dtype(first.device)) for pole in (second, -second))
     cosine = (far - near) / 2
     return _Squares(multiply(cosine, cosine), multiply(near, far))
 
 
-def _kl(own: Tensor | float, means: _Squares, q: Watson) -> Tensor:
+def _kl(to_uniform: Tensor | float, means: _Squares, q: Watson) -> Tensor:
     """From p's divergence from the uniform distribution, and its mean squares about q's axis."""
     k = to_widest(q._concentration)
     kl, mean = terms(("kl", "mean"), k, q.dim, q._family)
-    return not_negative(own - kl + multiply(k, means.statistic(k) - mean))
+    return not_negative(to_uniform - kl + multiply(k, means.statistic(k) - mean))
 
 
 @register_kl(SphericalUniform, Watson)

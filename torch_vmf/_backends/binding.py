@@ -27,15 +27,15 @@ class Binder:
     """The bound copies for one back end.
 
     Args:
-        own: the back end's primitives.
+        versions: the back end's versions of the primitives.
         compile: turns a copy into what the back end's code can call.
         adapt: does the same for a `Series` or a number.
     """
 
     def __init__(
-        self, own: ModuleType, compile: Callable[[Any], Any], adapt: Callable[[Any], Any]
+        self, versions: ModuleType, compile: Callable[[Any], Any], adapt: Callable[[Any], Any]
     ) -> None:
-        self._own, self._compile, self._adapt = own, compile, adapt
+        self._versions, self._compile, self._adapt = versions, compile, adapt
         self._bound: dict[tuple[Any, Choices], Any] = {}
 
     def bind(self, value: Any, choices: Choices = ()) -> Any:
@@ -47,7 +47,7 @@ class Binder:
         if not isinstance(value, FunctionType) or not value.__module__.startswith("torch_vmf."):
             return value
         if value.__module__ in (primitives.__name__, elementary.__name__):
-            if hasattr(self._own, value.__name__):
+            if hasattr(self._versions, value.__name__):
                 return self.primitive(value.__name__)
             choices = ()  # One copy serves every kernel.
         return self._remember(value, choices, lambda f: self._compile(self.copy(f, choices)))
@@ -73,9 +73,11 @@ class Binder:
 
     def primitive(self, name: str) -> Any:
         """The back end's own version, or else the one in `elementary`."""
-        if self._own is primitives:
+        if self._versions is primitives:
             return getattr(primitives, name)
-        return self.bind(getattr(self._own if hasattr(self._own, name) else elementary, name))
+        return self.bind(
+            getattr(self._versions if hasattr(self._versions, name) else elementary, name)
+        )
 
     def _module(self, module: ModuleType, choices: Choices) -> ModuleType:
         """Its members are bound when first read, since they may refer back to the module."""

@@ -27,7 +27,7 @@ class Field(NamedTuple):
 class Elementwise:
     """Calling this maps `formula(*entries, *constants)`, which returns a tuple, over tensors.
 
-    Entries come in the precise dtype. The results are new tensors of the broadcast shape.
+    Entries come in the widest dtype. The results are new tensors of the broadcast shape.
 
     Args:
         formula: see `primitives`.

@@ -115,7 +115,7 @@ def _taylor_matrix(table: Table, index: int) -> tuple[int, tuple[float, ...]]:
 def node_count(nodes: Table) -> int:
     """The steps of a loop over a quadrature rule. Torch takes all nodes at once, along an axis.
 
-    The table holds a count, a number of its user's, and then pairs of a node and its weight.
+    Layout: count, one value of the caller's, then pairs of node and weight.
     """
     return 1
 

@@ -35,7 +35,8 @@ class BaseDistribution(Distribution):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith("torch_vmf."):  # A user's subclass is theirs to vouch for.
+        # Allow only our classes in weights_only loads.
+        if cls.__module__.startswith("torch_vmf."):
             torch.serialization.add_safe_globals([cls])
 
     def __getitem__(self, index: Any) -> Self:
@@ -46,8 +47,8 @@ class BaseDistribution(Distribution):
         shape = batch.expand(self._batch_shape)[index].shape
 
         def pick(part: Any, rank: int) -> Any:
-            own = part.shape if isinstance(part, Tensor) else part.batch_shape
-            whole = part.expand(self._batch_shape + own[len(own) - rank :])
+            stored = part.shape if isinstance(part, Tensor) else part.batch_shape
+            whole = part.expand(self._batch_shape + stored[len(stored) - rank :])
             return whole[index + (slice(None),) * rank]
 
         new = self._map(pick)

@@ -360,10 +360,10 @@ def map_random(
     devices = [] if seed.device.type == "cpu" else [seed.device]
     for member in range(size):
         rewinds = member < size - 1
-        own = [None if tensor is None else tensor[member] for tensor in tensors]
+        picked = [None if tensor is None else tensor[member] for tensor in tensors]
         others = [c.clone_state() if rewinds and isinstance(c, Generator) else c for c in rest]
         with torch.random.fork_rng(devices, enabled=rewinds, device_type=seed.device.type):
-            members.append(op(*own, seed, *others))
+            members.append(op(*picked, seed, *others))
     if isinstance(members[0], Tensor):
         return torch.stack(members), 0
     return tuple(map(torch.stack, zip(*members, strict=True))), 0

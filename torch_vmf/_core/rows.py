@@ -23,7 +23,7 @@ def _direction_pullback(grad: Tensor, vector: Tensor) -> Tensor:
 
 
 class Length(Op, name="direction_Length"):
-    """In the precise dtype. It is NaN where an entry is not finite. Zero has a gradient of zero."""
+    """In the widest dtype. It is NaN where an entry is not finite. Zero has a gradient of zero."""
 
     vector: Vectors
 

@@ -118,12 +118,14 @@ def _scale(
             fill_gram(sums, x, x, x, group)
         for i in range(0, group.count, LANES):
             squares = get(sums.xx, i) if normalize else like(get(given, i), 1)
-            own, rest = get(given, i), group.count - i
+            multiplier, rest = get(given, i), group.count - i
             flags |= needs_rescaling(x, squares, rest)
             if normalize:
-                own = own / sqrt(squares)  # It may be out of range where the result is not.
-                flags |= needs_rescaling(x, where(own == 0, 1.0, absolute(own)), rest)
-            put(factor, i, own)
+                multiplier = multiplier / sqrt(
+                    squares
+                )  # It may be out of range where the result is not.
+                flags |= needs_rescaling(x, where(multiplier == 0, 1.0, absolute(multiplier)), rest)
+            put(factor, i, multiplier)
         combine(out, group, factor, x, None, None, None, None)
         if not normalize:
             for i in range(group.count):

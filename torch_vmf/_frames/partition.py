@@ -168,8 +168,8 @@ def _integrate(subsets: Subsets, rows: int, s: Tensor) -> tuple[Tensor, Tensor]:
     table[..., 0, 0] += 1
     scale = _laplace(rows, start * s)
     if subsets.derivatives:  # The scale's own derivative, about u y, goes as well.
-        own = (start * scale.means)[..., None] * table[:, :, :1]
-        table[:, :, 1:] = first[..., None] * table[:, :, 1:] - own
+        of_scale = (start * scale.means)[..., None] * table[:, :, :1]
+        table[:, :, 1:] = first[..., None] * table[:, :, 1:] - of_scale
     history = subsets.arrange(table * (-scale.log).exp()[..., None, None])
 
     multistep = constant(sum(_MULTISTEP, ()), s).view(2, _ORDER)

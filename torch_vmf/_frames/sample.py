@@ -68,11 +68,11 @@ def _draw(factors: list[Tensor], index: Tensor, generator: Generator) -> Tensor:
     if s.shape[-1] <= _MOST_WHOLE_COLUMNS:
         return draw_whole(axes, index, generator) @ vh[index]
 
-    def propose(own: Tensor) -> tuple[Tensor, Tensor]:
-        x = draw_direction(Natural(axes[own, :, 0]), own.shape, generator)[..., None]
-        projected = _projected_values(u[own, :, 1:].mT @ x, s[own, 1:])
-        level = s.new_empty(len(own)).uniform_(generator=generator).log()
-        kept = _is_accepted(level, x.shape[1] - 1, projected, s[own, 1:]).nonzero()[:, 0]
+    def propose(members: Tensor) -> tuple[Tensor, Tensor]:
+        x = draw_direction(Natural(axes[members, :, 0]), members.shape, generator)[..., None]
+        projected = _projected_values(u[members, :, 1:].mT @ x, s[members, 1:])
+        level = s.new_empty(len(members)).uniform_(generator=generator).log()
+        kept = _is_accepted(level, x.shape[1] - 1, projected, s[members, 1:]).nonzero()[:, 0]
         return x[kept], kept
 
     first = first_accepted(propose, index, u.new_empty(len(index), u.shape[1], 1), u[0].numel())
@@ -113,7 +113,7 @@ def draw_whole(axes: Tensor, index: Tensor, generator: Generator) -> Tensor:
     rows, columns = axes.shape[1:]
     lengths = axes.norm(dim=1)
     bounds = torch.stack([column_partition(lengths[:, j], rows - j) for j in range(columns)], -1)
-    propose = lambda own: _propose(axes[own], bounds[own], generator)
+    propose = lambda members: _propose(axes[members], bounds[members], generator)
     return first_accepted(propose, index, axes.new_empty(len(index), rows, columns))
 
 

@@ -182,8 +182,14 @@ def _jacobians(depths: Tensor, x: Tensor) -> Iterator[tuple[Tensor, ...]]:
     index = parameter_index(depths.shape[:-1], x.shape[:-1], x.device)
     depths, x = depths.reshape(-1, dim), x.reshape(-1, dim)
     for chunk in positions_in_chunks(index, dim * max(dim, NODES)):
-        own, local = depths[index[chunk]], x[chunk]
-        yield chunk, index[chunk], local, along_depths(own, local), turning_rates(own, local)
+        some_depths, local = depths[index[chunk]], x[chunk]
+        yield (
+            chunk,
+            index[chunk],
+            local,
+            along_depths(some_depths, local),
+            turning_rates(some_depths, local),
+        )
 
 
 _LEAST_FIRST = 1e-8  # Terms of order 1 / x_1 cancel. Moving x_1 this far changes the rest as much.
@@ -199,20 +205,20 @@ def along_depths(depths: Tensor, x: Tensor) -> Tensor:
     # radius is fixed, so its z has no effect.
     outer_r, outer_z = resolvent_moments(depths).first, x.new_zeros(())
     for k in range(dim - 1, 0, -1):
-        own, radius = x[..., k : k + 1], radii[..., k - 1 : k]
+        x_k, radius = x[..., k : k + 1], radii[..., k - 1 : k]
         # Scaled to the unit sphere, the first k coordinates have the depths times rho.
         rho = radius * radius
         plain, tails = tail_moments(
-            rho * depths[..., : k + 1], (own.abs() / radius)[..., 0]
+            rho * depths[..., : k + 1], (x_k.abs() / radius)[..., 0]
         ).unbind(-2)
-        inner_r, tails = rho * plain[..., 2:], own.sign() * radius * tails
+        inner_r, tails = rho * plain[..., 2:], x_k.sign() * radius * tails
         tail, tail_z, tail_r = tails[..., :1], tails[..., 1:2] / rho, rho * tails[..., 2:]
 
         row = velocity[..., k, :]
         row[..., : k + 1] = (tail * outer_r - tail_r) / 2
-        row[..., k : k + 1] -= own * inner_r[..., k:] / 2
+        row[..., k : k + 1] -= x_k * inner_r[..., k:] / 2
         row += (tail_z - tail * outer_z) * growth
-        growth -= 2 * own * row
+        growth -= 2 * x_k * row
         outer_r, outer_z = inner_r[..., :k], plain[..., 1:2] / rho
     velocity[..., 0, :] = growth / (2 * x[..., :1])
     return velocity

@@ -88,8 +88,8 @@ def _node(
         real, imag = resolvent(real, imag, r)
         put(resolvents, 2 * i, real)
         put(resolvents, 2 * i + 1, imag)
-        own = get(given, n + i) * r * r
-        pull, bend_re, bend_im = pull + own, bend_re + own * real, bend_im + own * imag
+        part = get(given, n + i) * r * r
+        pull, bend_re, bend_im = pull + part, bend_re + part * real, bend_im + part * imag
     real, imag = integrand(w_re, w_im, 0.0, 0.0, pull, bend_re, bend_im)
     root_re, root_im, size = square_root(product_re, product_im)
     real, imag = times(real, imag, root_re, -root_im)
@@ -133,8 +133,8 @@ def _resolvent_moments(
                 put(resolvents, 2 * i, get(resolvents, 2 * i) - get(given, 2 * n + i))
             _add(sums, 1, real, imag, resolvents, n)
             for i in range(n):
-                own = times(real, imag, get(resolvents, 2 * i), get(resolvents, 2 * i + 1))
-                _add(sums, 1 + n + i * n, own[0], own[1], resolvents, i + 1)
+                weighted = times(real, imag, get(resolvents, 2 * i), get(resolvents, 2 * i + 1))
+                _add(sums, 1 + n + i * n, weighted[0], weighted[1], resolvents, i + 1)
         _divide(sums, 1 + n + n * n, mass)
         for i in range(n - 1, -1, -1):
             r, shift = get(given, 2 * n + i), get(sums, 1 + i)

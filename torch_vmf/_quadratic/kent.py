@@ -31,8 +31,8 @@ def moments(natural: Tensor) -> tuple[Tensor, Tensor]:
     # The entropy magnifies the error in a large square along the top eigenvalue, which is nearest
     # to the contour. The other squares give that one more exactly.
     place = values.argmax(-1, keepdim=True)
-    own, rest = squares.gather(-1, place), squares.scatter(-1, place, 0).sum(-1, keepdim=True)
-    squares = squares.scatter(-1, place, torch.where(own > 0.01, 1 - rest, own))
+    square, rest = squares.gather(-1, place), squares.scatter(-1, place, 0).sum(-1, keepdim=True)
+    squares = squares.scatter(-1, place, torch.where(square > 0.01, 1 - rest, square))
     return top[..., 0] + log, torch.stack([b / 2 * first, squares], -2)
 
 

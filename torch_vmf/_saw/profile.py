@@ -36,7 +36,7 @@ class Profile(NamedTuple):
     """
 
     log_g: LogG
-    k: Tensor  # in the precise dtype, and broadcast against the tensors that `log_g` closes over
+    k: Tensor  # in the widest dtype, and broadcast against the tensors that `log_g` closes over
     is_valid: Tensor | None = None  # None stands for all rows
 
     def detached(self, cosine: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Profile(NamedTuple):
 
 
 def rows_of(log_g: LogG, k: Tensor) -> Tensor:
-    """`k` in the precise dtype, broadcast against the tensors that `log_g` closes over."""
+    """`k` in the widest dtype, broadcast against the tensors that `log_g` closes over."""
     k = to_widest(k)
     return k.expand_as(log_g(k.detach().clone()).detach())
 
@@ -205,12 +205,12 @@ class _Narrowed(TorchFunctionMode):
         kwargs = kwargs or {}
         operands: list[Any] = []
         map_aggregate(args[:1] if func in _CASTS else (args, kwargs), operands.append)
-        own = [operand for operand in operands if id(operand) in self._from_argument]
-        if any(self._size(operand) == self.length for operand in own):
+        followed = [operand for operand in operands if id(operand) in self._from_argument]
+        if any(self._size(operand) == self.length for operand in followed):
             args = [self._cut(arg) for arg in args]
             kwargs = {name: self._cut(arg) for name, arg in kwargs.items()}
         result = func(*args, **kwargs)
-        if own:
+        if followed:
             map_aggregate(result, self._follow)
         return result
 

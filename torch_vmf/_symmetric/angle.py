@@ -32,6 +32,7 @@ from .._tensors.precision import to_widest, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import has_values
 from .families.common import MOST_PROPOSALS, integrals, log_density_slope
+from .families.interface import UNBOUND, Family
 from .families.registry import family_for, nodes_for, rule_for, specialize
 
 
@@ -122,7 +123,7 @@ class SecondAngleDerivatives(_AtAngle, name="angle_SecondAngleDerivatives"):
         return tuple(self.empty(dtype=widest_dtype(self.t.device)) for _ in range(2))
 
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 
 def first_derivative(k: Real, t: Real, rule: Table, nodes: Table) -> Any:
@@ -166,18 +167,18 @@ def _tries(family: str, dim: int, k: Tensor) -> int:
 def draw_half_tangents(
     k: Tensor, family: str, dim: int, generator: Generator | None, rounds: int = MOST_PROPOSALS
 ) -> Tensor:
-    """In the precise dtype. A row whose proposals all fail is NaN."""
+    """In the widest dtype. A row whose proposals all fail is NaN."""
     record, tries = family_for(family, dim), _tries(family, dim, k)
-    own = record.nan_if_invalid(to_widest(distinct(k).contiguous()))
-    uniforms = own.new_empty((1 if record.ACCEPTANCE == 1 else 3, tries, *k.shape))
-    uniforms = uniforms.uniform_(generator=generator).clamp_(min=torch.finfo(own.dtype).eps / 4)
-    t, rejected = record.propose(own, dim, *uniforms.expand(3, *uniforms.shape[1:]))
+    valid_k = record.nan_if_invalid(to_widest(distinct(k).contiguous()))
+    uniforms = valid_k.new_empty((1 if record.ACCEPTANCE == 1 else 3, tries, *k.shape))
+    uniforms = uniforms.uniform_(generator=generator).clamp_(min=torch.finfo(valid_k.dtype).eps / 4)
+    t, rejected = record.propose(valid_k, dim, *uniforms.expand(3, *uniforms.shape[1:]))
     if tries > 1 or rounds == 1:
         t = t.masked_fill(rejected, math.nan)
         return t.gather(0, rejected.to(torch.uint8).argmin(0, keepdim=True))[0]
     t = t.expand(1, *k.shape)[0]
     if record.ACCEPTANCE < 1 and len(again := rejected.view(-1).nonzero()[:, 0]):
-        is_shared = own.dim() <= 1 and own.numel() == 1  # Then it stays one value.
-        rest = own.expand(len(again)) if is_shared else k.reshape(-1)[again]
+        is_shared = valid_k.dim() <= 1 and valid_k.numel() == 1  # Then it stays one value.
+        rest = valid_k.expand(len(again)) if is_shared else k.reshape(-1)[again]
         t.view(-1)[again] = draw_half_tangents(rest, family, dim, generator, rounds - 1)
     return t

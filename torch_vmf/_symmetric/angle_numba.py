@@ -1,7 +1,5 @@
 """Drawing angles in Numba."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Generator, Tensor
@@ -14,9 +12,10 @@ from .._backends.numba.rows import describe, read_block
 from .._backends.operands import Form, cached_plan, form
 from .._backends.primitives import by_precision, like, narrow, where
 from .families.common import MOST_PROPOSALS
+from .families.interface import UNBOUND, Family
 from .families.registry import specialize
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 
 def draw_angles(
@@ -62,10 +61,12 @@ def fill_half_tangents(
             store(bits, i, one, LANES)
             store(bits, BLOCK + i, two, LANES)
         for i in range(0, count, LANES):
-            own = narrow(family.nan_if_invalid(load(k, i, LANES)))
-            own = where(own > by_precision(own, 1e38, 1e308), by_precision(own, 1e38, 1e308), own)
-            u, v, w = three_uniforms(load(bits, i, LANES), load(bits, BLOCK + i, LANES), own)
-            t, failed = family.propose(own, like(own, dim), u, v, w)
+            row_k = narrow(family.nan_if_invalid(load(k, i, LANES)))
+            row_k = where(
+                row_k > by_precision(row_k, 1e38, 1e308), by_precision(row_k, 1e38, 1e308), row_k
+            )
+            u, v, w = three_uniforms(load(bits, i, LANES), load(bits, BLOCK + i, LANES), row_k)
+            t, failed = family.propose(row_k, like(row_k, dim), u, v, w)
             store(proposals if attempt else out, i, t, LANES)
             store(rejected, i, where(failed, lane_numbers() + 1, 0), LANES)
         left = 0

@@ -1,7 +1,6 @@
 """Drawing angles in Triton."""
 
 import math
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -21,9 +20,10 @@ from .._backends.triton.rows import (
     write,
 )
 from .families.common import MOST_PROPOSALS
+from .families.interface import UNBOUND, Family
 from .families.registry import specialize
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 
 def draw_angles(
@@ -52,23 +52,23 @@ def _draw_angles(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, exists = program_rows(total, ROWS)
-    own, model = read(k + locate(row, layout)), precision_of(out, ROWS)
-    write(out + row, half_tangents(tl.load(seed), row, own, model, DIM, 1), exists)
+    row_k, model = read(k + locate(row, layout)), precision_of(out, ROWS)
+    write(out + row, half_tangents(tl.load(seed), row, row_k, model, DIM, 1), exists)
 
 
 def half_tangents(
     seed: Real, row: Real, k: Real, model: Real, DIM: tl.constexpr, TRIES: tl.constexpr
 ) -> Real:
     """t from each row's first proposal that is accepted, `TRIES` at a time."""
-    own = like(model, family.nan_if_invalid(k))
-    largest = by_precision(own, 1e37, 1e308)  # Float32's root takes a subnormal 1 / k for zero.
-    own = tl.where(own > largest, largest, own)
-    lane, made, dim = tl.arange(0, TRIES), 0, tl.full((), DIM, own.dtype)
-    t = tl.full(own.shape, -1, own.dtype)  # negative while the row has none
+    row_k = like(model, family.nan_if_invalid(k))
+    largest = by_precision(row_k, 1e37, 1e308)  # Float32's root takes a subnormal 1 / k for zero.
+    row_k = tl.where(row_k > largest, largest, row_k)
+    lane, made, dim = tl.arange(0, TRIES), 0, tl.full((), DIM, row_k.dtype)
+    t = tl.full(row_k.shape, -1, row_k.dtype)  # negative while the row has none
     while (made < MOST_PROPOSALS) & any_true(t < 0):
-        u, v, w, _ = uniforms(seed, row, made + lane, ANGLE_STREAM, own.dtype)
+        u, v, w, _ = uniforms(seed, row, made + lane, ANGLE_STREAM, row_k.dtype)
         u = tl.minimum(u, by_precision(u, 1 - 2.0**-24, 1.0))
-        proposal, rejected = family.propose(own[:, None] + tl.zeros_like(u), dim, u, v, w)
+        proposal, rejected = family.propose(row_k[:, None] + tl.zeros_like(u), dim, u, v, w)
         first = tl.min(tl.where(rejected, TRIES, lane[None, :]), 1)
         chosen = tl.sum(tl.where(lane[None, :] == first[:, None], proposal, 0.0), 1)
         t = tl.where((t < 0) & (first < TRIES), chosen, t)

@@ -45,9 +45,9 @@ def log_uniform(y: Tensor, dim: int) -> Tensor:
     return (dim - 1) * log_sine(y) - log_sine_integral(dim)
 
 
-def log_constant(dim: int, doublings: int) -> float:
-    """What normalises a power of the sine, for a variable that is scaled by 2^doublings."""
-    return log_sine_integral(dim) + doublings * math.log(2)
+def log_constant(dim: int, log2_scale: int) -> float:
+    """What normalises a power of the sine, for a variable that is scaled by 2^log2_scale."""
+    return log_sine_integral(dim) + log2_scale * math.log(2)
 
 
 def overshoot(
@@ -81,7 +81,7 @@ class Marginal:
     """The angle for a batch of parameters. It is made anew for each call of a law's method.
 
     `variable` names a function of the angle, as in `tails`, and `upper` is a side of
-    y. Tensors come and go in the precise dtype, unless a dtype is given.
+    y. Tensors come and go in the widest dtype, unless a dtype is given.
     """
 
     dim: int
@@ -113,15 +113,15 @@ class Marginal:
         raise NotImplementedError
 
     def log_prob(
-        self, value: Tensor, dtype: torch.dtype, variable: int, doublings: int, sines: int
+        self, value: Tensor, dtype: torch.dtype, variable: int, log2_scale: int, sine_power: int
     ) -> Tensor:
-        """|d value / dy| is 2^doublings sin^sines. `value` has the shape of the result."""
-        y, power = guarded_y(value, variable), self.dim - 1 - sines
+        """|d value / dy| is 2^log2_scale sin^sine_power. `value` has the shape of the result."""
+        y, power = guarded_y(value, variable), self.dim - 1 - sine_power
         limit = y_limit(y.dtype)
         density, beyond = overshoot(self.log_density, power, y, limit)
         density = density + power * log_sine(y.clamp(-limit, limit))
         density = density + beyond.masked_fill(density.isinf(), 0)
-        return (density - log_constant(self.dim, doublings)).to(dtype)
+        return (density - log_constant(self.dim, log2_scale)).to(dtype)
 
     def tail(
         self, value: Tensor, dtype: torch.dtype, variable: int, upper: bool, log: bool
@@ -178,9 +178,9 @@ class FamilyMarginal(Marginal):
         return term("kl", self.k, self.dim, family=self.family)
 
     def log_prob(
-        self, value: Tensor, dtype: torch.dtype, variable: int, doublings: int, sines: int
+        self, value: Tensor, dtype: torch.dtype, variable: int, log2_scale: int, sine_power: int
     ) -> Tensor:
-        flags = variable, doublings, sines
+        flags = variable, log2_scale, sine_power
         if is_differentiated(self.k, value):
             return super().log_prob(value, dtype, *flags)
         return AngleLogProb.apply(self.k, value, self.family, self.dim, dtype, *flags)

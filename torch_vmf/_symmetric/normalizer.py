@@ -30,6 +30,7 @@ from .._core.op import (
 from .._core.rows import Length, Scale
 from .._tensors.precision import widest_dtype
 from .._tensors.stop_gradient import stop_gradient
+from .families.interface import UNBOUND, Family
 from .families.registry import family_for, rule_for, specialize
 
 # Derivatives in k^2 / 2, which is smooth where a natural parameter passes through zero.
@@ -43,7 +44,7 @@ _UNKNOWN = (
 def term(
     name: str, k: Tensor, dim: float, dtype: torch.dtype | None = None, family: str = "vmf"
 ) -> Tensor:
-    """One term, in the precise dtype by default."""
+    """One term, in the widest dtype by default."""
     return Term.apply(k, family, float(dim), name, dtype or widest_dtype(k.device))
 
 
@@ -55,12 +56,12 @@ def natural_term(
 
 
 def square_term(name: str, square: Tensor, dim: float) -> Tensor:
-    """The same from the squares of those lengths, in the precise dtype."""
+    """The same from the squares of those lengths, in the widest dtype."""
     return SquareTerm.apply(square, float(dim), name, widest_dtype(square.device))
 
 
 def terms(names: Sequence[str], k: Tensor, dim: float, family: str = "vmf") -> Sequence[Tensor]:
-    """Several terms in the precise dtype: from one launch, if no derivative is wanted."""
+    """Several terms in the widest dtype: from one launch, if no derivative is wanted."""
     if is_differentiated(k):
         return [term(name, k, dim, family=family) for name in names]
     return terms_kernel(family, dim, tuple(names), widest_dtype(k.device))(k)
@@ -188,7 +189,7 @@ class SquareTerm(NaturalTerm, name="SquareTerm"):
         return (scale_gradient(grad, self.derivative(square_term) / 2),)
 
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 
 def _all_terms(k: Real, rule: Table) -> Any:
@@ -202,7 +203,7 @@ _NEWTON_STEPS = 4
 def solve_concentration(dim: int, ratio: Tensor, gap: Tensor) -> Tensor:
     """The root of A(k) = ratio, where `gap` is 1 - ratio with digits of its own.
 
-    Both are in the precise dtype. The start is Banerjee's, refined as in Sra (2012).
+    Both are in the widest dtype. The start is Banerjee's, refined as in Sra (2012).
     """
     diffuse = ratio < 0.5
     target = torch.where(diffuse, ratio, -gap)  # A, or A - 1: the one that keeps its digits

@@ -20,12 +20,13 @@ from .._tensors.geometry import dot
 from .._tensors.precision import to_widest, widest_dtype
 from .._tensors.torch_internals import can_read_values
 from .families.common import DIM, LOG_AREA
+from .families.interface import UNBOUND, Family
 from .normalizer import square_term, term
 from .pairs import PairFormulas, PairOp, zero_if_uniform
 from .parameters import SMOOTH_BELOW, Natural, Parameters, Polar, parameters
 from .versine import Versine, versine
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 # In the moment-generating function, q stands for the argument, and has no normaliser.
 EXPECTED_LIKELIHOOD, BHATTACHARYYA, MGF = 0, 1, 2

@@ -151,9 +151,13 @@ def _draw(
                 row(z, i)[0], head[i] = 0, widened(row(loc, i)[0])
             fill_gram(sums, z, loc, loc, group)
             for i in range(0, group.count, LANES):
-                own, loc_1 = gram_lanes(sums, i), get(head, i)
-                flags |= needs_rescaling(loc, own.yy, group.count - i)
-                z_z, z_loc, loc_loc = like(loc_1, own.xx), like(loc_1, own.xy), like(loc_1, own.yy)
+                dots, loc_1 = gram_lanes(sums, i), get(head, i)
+                flags |= needs_rescaling(loc, dots.yy, group.count - i)
+                z_z, z_loc, loc_loc = (
+                    like(loc_1, dots.xx),
+                    like(loc_1, dots.xy),
+                    like(loc_1, dots.yy),
+                )
                 parts = reflection(
                     like(loc_1, get(t, done + i)), z_z, z_loc, loc_loc, loc_1, natural
                 )
@@ -201,26 +205,26 @@ def _backward(
         read_block(k, ks, layouts[3], first, count)
         read_block(t, ts, layouts[4], first, count)
         for i in range(0, count, LANES):
-            own_t = get(t, i)
-            put(dy_dk, i, first_derivative(get(k, i), own_t, rule, nodes)[0] if needs_k else own_t)
+            row_t = get(t, i)
+            put(dy_dk, i, first_derivative(get(k, i), row_t, rule, nodes)[0] if needs_k else row_t)
         for done in range(0, count, size):
             group = RowGroup(first + done, min(size, count - done), dim, first + done == start)
             g, x, loc = select(every_g, group), select(every_x, group), select(every_loc, group)
             fill_gram(sums, g, x, loc, group)
             drops = False
             for i in range(0, group.count, LANES):
-                own, place = gram_lanes(sums, i), done + i
-                flags |= needs_rescaling(loc, own.zz, group.count - i)
-                inverse = over_length(own.zz)
-                g_mu, x_mu = own.xz * inverse, own.yz * inverse
-                g_across, x_mu = own.xy - x_mu * g_mu, where(inverse == 0, x_mu, x_mu + is_chord)
+                dots, place = gram_lanes(sums, i), done + i
+                flags |= needs_rescaling(loc, dots.zz, group.count - i)
+                inverse = over_length(dots.zz)
+                g_mu, x_mu = dots.xz * inverse, dots.yz * inverse
+                g_across, x_mu = dots.xy - x_mu * g_mu, where(inverse == 0, x_mu, x_mu + is_chord)
                 scalars = get(t, place), get(dy_dk, place), get(k, place)
                 parts = cotangents(*scalars, g_across, g_mu, x_mu, dim, natural)
                 factor = like(inverse, 1) if natural else inverse
                 put(a, i, parts.of_grad * factor)
                 put(b, i, parts.of_sample * factor)
                 put(c, i, (parts.of_direction + parts.of_sample * is_chord) * factor * inverse)
-                is_dropped = (x_mu != x_mu) & (own.xx == 0)
+                is_dropped = (x_mu != x_mu) & (dots.xx == 0)
                 drops |= any_true(is_dropped)
                 put(dropped, i, where(is_dropped, like(inverse, 1), 0.0))
                 grad_k = where(is_dropped, 0.0, parts.concentration)

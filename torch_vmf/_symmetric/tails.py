@@ -38,10 +38,11 @@ from .._tensors.precision import widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .angle import AngleDerivative
 from .families.common import DIM, LOG_SINE_INTEGRAL, log_density, log_density_slope, log_sine
+from .families.interface import UNBOUND, Family
 from .families.registry import family_for, nodes_for, rule_for, specialize
 from .normalizer import term, terms_kernel
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 # Functions of the angle: theta, its cosine, (1 + cosine) / 2, the logit of that, y and log sine.
 ANGLE, COSINE, UNIT, LOGIT, Y, LOG_SINE = range(6)
@@ -98,16 +99,16 @@ def _log_prob(
     rule: Table,
     nodes: Table,
     variable: int,
-    doublings: int,
-    sines: int,
+    log2_scale: int,
+    sine_power: int,
 ) -> Any:
-    """Of a variable with |d value / dy| = 2^doublings sin^sines. At an end, it is the limit."""
-    y, power = to_y(value, variable), entry(rule, DIM) - (1 + sines)
+    """Where |d value / dy| = 2^log2_scale sin^sine_power. At an end, it is the limit."""
+    y, power = to_y(value, variable), entry(rule, DIM) - (1 + sine_power)
     at_end, limit = absolute(y) == math.inf, by_precision(y, 80.0, 700.0)
     y = where(at_end, clamp(y, -limit, limit), y)
     rate = 0 * log_peak - power - where(y > 0, k * family.statistic_slope(y), 0.0)
     result = log_peak - k * family.statistic(k, y) + power * log_sine(y)
-    twos = (0 * k + (doublings + family.IS_AXIAL)) * 0.6931471805599453
+    twos = (0 * k + (log2_scale + family.IS_AXIAL)) * 0.6931471805599453
     result = result - (entry(rule, LOG_SINE_INTEGRAL) + twos)
     return (where(at_end & (absolute(rate) > 1e-9), rate * math.inf, result),)
 
@@ -308,7 +309,7 @@ class Tail(_AtValue, name="tails_Tail"):
 
 
 class LogTail(Op, name="tails_LogTail"):
-    """Of y, in the precise dtype. It also returns its derivative in y."""
+    """Of y, in the widest dtype. It also returns its derivative in y."""
 
     k: Scalars
     y: Scalars

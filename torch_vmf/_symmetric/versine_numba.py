@@ -157,9 +157,9 @@ def _paired(
         x, y, has_near = select(every_x, group), select(every_y, group), False
         fill_gram(sums, x, y, y, group)
         for i in range(0, group.count, LANES):
-            own, rest = gram_lanes(sums, i), group.count - i
-            flags |= needs_rescaling(x, own.xx, rest) | needs_rescaling(y, own.yy, rest)
-            put(results, i, 1 - own.xy / sqrt(own.xx * own.yy))
+            dots, rest = gram_lanes(sums, i), group.count - i
+            flags |= needs_rescaling(x, dots.xx, rest) | needs_rescaling(y, dots.yy, rest)
+            put(results, i, 1 - dots.xy / sqrt(dots.xx * dots.yy))
             has_near |= any_true(get(results, i) < near)
         for i in range(group.count if has_near else 0):
             if results[i] < near:
@@ -226,14 +226,14 @@ def _backward(
         read_block(a, pulls, layouts[2], first, group.count)
         read_block(b, radials, layouts[3], first, group.count * has_radial or 1)
         for i in range(0, group.count, LANES):
-            own, rest, pull = gram_lanes(sums, i), group.count - i, get(a, i)
-            flags |= needs_rescaling(x, own.xx, rest) | needs_rescaling(y, own.yy, rest)
+            dots, rest, pull = gram_lanes(sums, i), group.count - i, get(a, i)
+            flags |= needs_rescaling(x, dots.xx, rest) | needs_rescaling(y, dots.yy, rest)
             radial = get(b, i) if has_radial else like(pull, 0)
             over_x, over_y = (
-                over_length(own.xx) if natural else 1 / sqrt(own.xx),
-                over_length(own.yy),
+                over_length(dots.xx) if natural else 1 / sqrt(dots.xx),
+                over_length(dots.yy),
             )
-            of_x, of_y = factors(pull, radial, own.xy * over_x * over_y, over_x, over_y, natural)
+            of_x, of_y = factors(pull, radial, dots.xy * over_x * over_y, over_x, over_y, natural)
             is_dropped = (of_x != of_x) & (pull == 0) & (radial == 0)
             drops |= any_true(is_dropped)
             put(a, i, of_x)

@@ -71,14 +71,14 @@ def _rescaled(vector: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def length(vector: Tensor) -> Tensor:
-    """Lengths as a column, in the precise dtype. `vector_norm` sums long rows less accurately."""
+    """Lengths as a column, in the widest dtype. `vector_norm` sums long rows less accurately."""
     vector, scale = _rescaled(vector)
     lengths = row_dot(vector, vector).sqrt()
     return lengths if scale is None else lengths * scale
 
 
 def unit(vector: Tensor) -> Tensor:
-    """The vectors' directions, in the precise dtype."""
+    """The vectors' directions, in the widest dtype."""
     vector = _rescaled(vector)[0]
     return vector / row_dot(vector, vector).sqrt()
 
@@ -107,8 +107,8 @@ def as_matrices(
     shared = [axis for axis in range(rank) if axis not in summed + left + right]
     order = shared + left + right + summed
 
-    def arrange(tensor: Tensor, sizes: list[int], own: list[int]) -> Tensor:
-        merged = [math.prod([sizes[axis] for axis in axes]) for axes in (shared, own, summed)]
+    def arrange(tensor: Tensor, sizes: list[int], kept: list[int]) -> Tensor:
+        merged = [math.prod([sizes[axis] for axis in axes]) for axes in (shared, kept, summed)]
         return tensor.reshape(sizes).permute(order).reshape(merged)
 
     def restore(product: Tensor) -> Tensor:

@@ -127,8 +127,10 @@ def joint_batch(x: Points, weights: Tensor, event_rank: int = 1) -> torch.Size:
 
 def largest_weight(weights: Tensor, ranks: Ranks) -> Tensor:
     """Over the rows of all ranks. It is not differentiated, and not zero."""
-    own = stop_gradient(weights).amax(0) if len(weights) else weights.new_zeros(weights.shape[1:])
-    largest = ranks.stack(own).amax(0)
+    on_this_rank = (
+        stop_gradient(weights).amax(0) if len(weights) else weights.new_zeros(weights.shape[1:])
+    )
+    largest = ranks.stack(on_this_rank).amax(0)
     refuse(largest == 0, "weights are all zero")
     return largest
 

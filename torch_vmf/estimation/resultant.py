@@ -31,7 +31,7 @@ _LEAST_SUMMED_GAP = {torch.float32: 2.0**28, torch.float64: 2.0**42}
 
 
 class Resultant(NamedTuple):
-    """A sample's statistics, in the precise dtype. Angles are from `direction`."""
+    """A sample's statistics, in the widest dtype. Angles are from `direction`."""
 
     direction: Tensor  # the first axis, where the mean is zero
     length: Tensor  # R

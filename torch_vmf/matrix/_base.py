@@ -85,8 +85,8 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
     @property
     def mean(self) -> Tensor:
         """E[X], whose singular values are below 1."""
-        own = self._cumulants()
-        return self._as_moment(own.mean(), own.is_valid)
+        cumulants = self._cumulants()
+        return self._as_moment(cumulants.mean(), cumulants.is_valid)
 
     @property
     def mode(self) -> Tensor:
@@ -106,9 +106,9 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
         return Cumulants(to_widest(self._natural), self.support.name)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        own, (x, is_valid) = self._cumulants(), _orthonormalized(value)
-        density = inner(x, own.natural) - own.log_partition()
-        return self._as_log_density(density + offset, value, own.is_valid, is_valid)
+        cumulants, (x, is_valid) = self._cumulants(), _orthonormalized(value)
+        density = inner(x, cumulants.natural) - cumulants.log_partition()
+        return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid)
 
     @classmethod
     def _check_size(cls, name: str, rows: int, columns: int) -> None:

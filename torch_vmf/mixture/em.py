@@ -96,7 +96,7 @@ _HARD = 1e15  # At this concentration each point belongs to its nearest directio
 
 
 class Parameters(NamedTuple):
-    """In the precise dtype."""
+    """In the widest dtype."""
 
     log_weights: Tensor  # (K,)
     loc: Tensor  # (K, d)

@@ -79,10 +79,10 @@ def _draw(
     A rank is drawn by `masses` (ranks, starts), and then a row of it by `chances` (starts, n).
     """
     for_ranks, for_rows = _uniform((2, len(chances), count), chances, generator)
-    own = _quantile(masses.T, for_ranks) == data.ranks.rank
-    rows = _quantile(chances, for_rows)[own]
-    drawn = chances.new_zeros((*own.shape, data.x.shape[1]))
-    drawn[own] = data.x[rows].to_dense() * data.scales[rows, None]
+    is_local = _quantile(masses.T, for_ranks) == data.ranks.rank
+    rows = _quantile(chances, for_rows)[is_local]
+    drawn = chances.new_zeros((*is_local.shape, data.x.shape[1]))
+    drawn[is_local] = data.x[rows].to_dense() * data.scales[rows, None]
     return data.ranks.sum(drawn)
 
 

@@ -29,11 +29,12 @@ from ..._backends.primitives import (
 )
 from ..._backends.tables import Series, Table, gauss_legendre
 from ..._tensors.geometry import log_area
+from .interface import UNBOUND, Family
 
-family: Any = None  # Binding replaces this.
+family: Family = UNBOUND  # Binding replaces this.
 
 # The first entries of every family's rule.
-DIM, LOG_AREA, LOG_SINE_INTEGRAL, OWN_CONSTANTS = 0, 1, 2, 3
+DIM, LOG_AREA, LOG_SINE_INTEGRAL, AFTER_HEADER = 0, 1, 2, 3
 
 
 class Terms(NamedTuple):

@@ -29,8 +29,8 @@ from ..._backends.primitives import (
 )
 from ..._backends.tables import Series, Table
 from ..._core.numerics import STIRLING
+from .common import AFTER_HEADER, DIM, Window, exp_remainder, kl_slope, reach, remainder_series
 from .common import DERIVATIVES as DERIVATIVES
-from .common import DIM, OWN_CONSTANTS, Window, exp_remainder, kl_slope, reach, remainder_series
 from .common import Terms as Terms
 from .common import dy_dk as dy_dk
 from .common import nan_if_invalid as nan_if_invalid
@@ -40,7 +40,7 @@ IS_AXIAL = False
 ACCEPTANCE = 0.51
 NODES = {False: (20, 18.0), True: (32, 28.0)}  # count and depth, for float32 and for float64
 
-_SHIFTS, _OFFSET, _COEFFICIENTS = OWN_CONSTANTS, OWN_CONSTANTS + 1, OWN_CONSTANTS + 2
+_SHIFTS, _OFFSET, _COEFFICIENTS = AFTER_HEADER, AFTER_HEADER + 1, AFTER_HEADER + 2
 
 # x^(n + 1) times the nth derivative of the remainder S(x) of Stirling's formula, in 1 / x^2.
 _s0, _s1, _s2, _s3 = (

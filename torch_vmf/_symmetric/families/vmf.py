@@ -31,7 +31,7 @@ from ..._backends.primitives import (
 )
 from ..._backends.tables import Table
 from . import common
-from .common import DIM, OWN_CONSTANTS, Window, kl_slope, reach
+from .common import AFTER_HEADER, DIM, Window, kl_slope, reach
 from .common import dy_dk as dy_dk
 from .common import nan_if_invalid as nan_if_invalid
 from .common import tail_mass as tail_mass
@@ -40,7 +40,7 @@ IS_AXIAL = False
 ACCEPTANCE = 0.65
 NODES = {False: (16, 16.5), True: (28, 26.0)}  # count and depth, for float32 and for float64
 
-_ORDER, _COEFFICIENTS = OWN_CONSTANTS, OWN_CONSTANTS + 1
+_ORDER, _COEFFICIENTS = AFTER_HEADER, AFTER_HEADER + 1
 
 
 class Terms(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 
 from ..._backends.primitives import Real, clamp, exp, expm1, log1p, polynomial, sqrt, where
 from ..._backends.tables import Table
-from .common import OWN_CONSTANTS, exp_quotient, exp_remainder
+from .common import AFTER_HEADER, exp_quotient, exp_remainder
 from .common import nan_if_invalid as nan_if_invalid
 from .vmf import DERIVATIVES as DERIVATIVES
 from .vmf import NODES as NODES
@@ -34,7 +34,7 @@ def normalizer(k: Real, rule: Table) -> Terms:
     """L = log(sinh(k) / k), and its derivatives: in s = k^2 below, and from coth(k) above."""
     diffuse = k < _SERIES_BELOW
     s = where(diffuse, k * k, 0.0)
-    q0, q1, q2, q3 = polynomial(s, rule, OWN_CONSTANTS)
+    q0, q1, q2, q3 = polynomial(s, rule, AFTER_HEADER)
     decay = exp(-2 * k)
     over = 1 / where(diffuse, 1 + s * q0, 1 - decay)
     m1, m2, m3 = (q0 + s * q1) * over, 2 * (q1 + s * q2) * over, 6 * (q2 + s * q3) * over

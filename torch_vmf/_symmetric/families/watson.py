@@ -39,7 +39,7 @@ from ..._backends.primitives import (
 )
 from ..._backends.tables import Table
 from . import common
-from .common import DEPTH, DIM, LOG_SINE_INTEGRAL, OWN_CONSTANTS, Window, node_entries
+from .common import AFTER_HEADER, DEPTH, DIM, LOG_SINE_INTEGRAL, Window, node_entries
 from .common import dy_dk as dy_dk
 from .common import tail_mass as tail_mass
 
@@ -50,7 +50,7 @@ _WHOLE_NODES = {False: (30, 22.0), True: (56, 38.0)}  # likewise, for both sides
 
 _MOST_PRODUCTS = 14  # Up to this power of the sine, products cost less than a logarithm.
 _TAYLOR_TERMS = 24  # enough for |k| < d / 8; the series converges at least to |k| = d / 2
-_TAYLOR, _WHOLE_RULE = OWN_CONSTANTS, OWN_CONSTANTS + 1 + _TAYLOR_TERMS
+_TAYLOR, _WHOLE_RULE = AFTER_HEADER, AFTER_HEADER + 1 + _TAYLOR_TERMS
 
 
 class Terms(NamedTuple):

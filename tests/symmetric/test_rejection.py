@@ -12,9 +12,9 @@ import torch_vmf as tv
 from torch_vmf._backends import primitives
 from torch_vmf._backends.binding import Binder
 from torch_vmf._core.numerics import first_accepted
-from torch_vmf._symmetric import angle as portable
+from torch_vmf._symmetric import angle
 from torch_vmf._symmetric.angle import draw_angle
-from torch_vmf._symmetric.families import registry as families
+from torch_vmf._symmetric.families import registry
 from torch_vmf._symmetric.sample import reflection
 
 
@@ -27,9 +27,9 @@ def stubborn(monkeypatch):
     """A family that proposes k itself, and never accepts it above 1."""
     family = ModuleType("torch_vmf._symmetric.families.stubborn")
     vars(family).update(IS_AXIAL=False, ACCEPTANCE=0.5, propose=propose)
-    family.nan_if_invalid = families.common.nan_if_invalid
+    family.nan_if_invalid = registry.common.nan_if_invalid
     monkeypatch.setattr(propose, "__module__", family.__name__)  # Only the package's are bound.
-    monkeypatch.setitem(families._FAMILIES, "stubborn", family)
+    monkeypatch.setitem(registry._FAMILIES, "stubborn", family)
 
 
 def assert_only_the_stubborn_rows_are_nan():
@@ -44,7 +44,7 @@ def test_an_angle_that_is_never_accepted_is_nan(stubborn, backend):
 
 
 def test_it_is_nan_on_devices_that_cannot_be_read(stubborn, monkeypatch):
-    monkeypatch.setattr(portable, "_can_retry", lambda k: False)
+    monkeypatch.setattr(angle, "_can_retry", lambda k: False)
     with tv.use_backend("portable"):
         assert_only_the_stubborn_rows_are_nan()
 
@@ -85,7 +85,7 @@ as_in_kernels = Binder(
 
 def erring_proposals(sign, name, dim, k, uniforms):
     with Erring(sign):
-        return as_in_kernels(families.family_for(name, dim).propose)(k, dim, *uniforms)
+        return as_in_kernels(registry.family_for(name, dim).propose)(k, dim, *uniforms)
 
 
 @pytest.mark.parametrize("sign", [-1, 0, 1])
@@ -96,7 +96,7 @@ def test_the_same_proposals_pass_as_in_float64(name, d, sign):
     k, uniforms = torch.tensor(k)[:, None], torch.rand(3, 4000).clamp(min=2**-24)
     uniforms[0, :500] = torch.logspace(-7, -2, 500)  # the envelope's far tail
     _, rejected = erring_proposals(sign, name, d, k, uniforms)
-    _, exact = families.family_for(name, d).propose(k.double(), d, *uniforms.double())
+    _, exact = registry.family_for(name, d).propose(k.double(), d, *uniforms.double())
     assert (rejected != exact).sum(-1).max() <= 4
 
 

@@ -170,7 +170,7 @@ def test_what_holds_laws_loads_with_weights_only():
 
 
 def test_of_the_first_release_only_the_function_in_a_saw_needs_allowing():
-    path = Path(__file__).parent / "stored" / "0.1.0.pt"
+    path = Path(__file__).parents[1] / "stored" / "0.1.0.pt"
     function = {"builtins.getattr", "torch._C._VariableFunctionsClass"}  # of torch.asinh
     assert set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) == function
     with torch.serialization.safe_globals([getattr, torch._C._VariableFunctionsClass]):

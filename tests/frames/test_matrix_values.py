@@ -18,7 +18,7 @@ import torch_vmf as tv
 
 
 def table(law, name):
-    with (Path(__file__).parent / "reference" / name).open() as file:
+    with (Path(__file__).parents[1] / "reference" / name).open() as file:
         for row in csv.DictReader(file):
             rows, values, (log,), means = ([*map(float, cell.split())] for cell in row.values())
             label = f"{name} {row['rows']} {values[:4]}"

@@ -134,7 +134,11 @@ def damaged(part, index, value):
     ],
 )
 def test_bad_data_is_named(x, message):
-    for estimate in (tv.VonMisesFisher.fit, tv.summarize, lambda x: Mixture.fit(x, 1)):
+    for estimate in (
+        tv.VonMisesFisher.fit,
+        tv.summarize,
+        lambda x: Mixture.fit(x, 1),
+    ):
         with pytest.raises(ValueError, match=message):
             estimate(x)
 
@@ -143,7 +147,12 @@ def test_a_bad_row_of_a_later_chunk_is_named(monkeypatch):
     monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 500)
     x, law = documents(), Mixture(torch.zeros(2), torch.eye(40)[:2], 1.0)
     x[70] *= 2
-    for use in (tv.VonMisesFisher.fit, lambda x: Mixture.fit(x, 2), law.bic, law.responsibilities):
+    for use in (
+        tv.VonMisesFisher.fit,
+        lambda x: Mixture.fit(x, 2),
+        law.bic,
+        law.responsibilities,
+    ):
         with pytest.raises(ValueError, match=r"length of 2 at index \(70,\)"):
             use(x)
 

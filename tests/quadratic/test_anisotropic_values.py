@@ -24,7 +24,7 @@ EYE = torch.eye(3, dtype=torch.float64)
 
 
 def table(*laws):
-    with (Path(__file__).parent / "reference" / "anisotropic.csv").open() as file:
+    with (Path(__file__).parents[1] / "reference" / "anisotropic.csv").open() as file:
         for line, row in enumerate(csv.DictReader(file), 2):
             if row["law"] in laws:
                 yield pytest.param(row, id=f"{row['law']} {row['dim']} line {line}")

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_vmf as tv
 from bench.step import direction_step, natural_step, normal_step, spherical_step
-from torch_vmf._backends import choice as backends
+from torch_vmf._backends import choice
 
 BATCH = 256
 STEPS = {
@@ -91,7 +91,7 @@ def gpu(monkeypatch):
 def triton(gpu, monkeypatch):
     """The Triton back end, whose launches are counted and not run."""
     launch = pytest.importorskip("torch_vmf._backends.triton.launch", exc_type=ImportError)
-    monkeypatch.setitem(backends._usable, ("auto", torch.device("meta")), "triton")
+    monkeypatch.setitem(choice._usable, ("auto", torch.device("meta")), "triton")
     monkeypatch.setattr(launch.Launch, "__call__", lambda *args: gpu.launches.append("triton"))
 
 

@@ -15,11 +15,9 @@ from torch.testing import assert_close
 import torch_vmf as tv
 from torch_vmf._core.numerics import seeded_generator
 from torch_vmf._exponential import Cumulants
-from torch_vmf._quadratic import bingham_sample as portable
+from torch_vmf._quadratic import bingham_sample, kent, kent_sample
 from torch_vmf._quadratic import bingham_sample as velocity
 from torch_vmf._quadratic import contour as formulas
-from torch_vmf._quadratic import kent
-from torch_vmf._quadratic import kent_sample as kent_velocity
 from torch_vmf._quadratic.contour import tail_moments
 
 GROUPS, LIMIT = 50, 5.0  # Each group of samples has its own copy of the parameter.
@@ -93,10 +91,10 @@ def test_kent(pair):
 @pytest.mark.parametrize(
     ("module", "name", "family", "parameter"),
     [
-        (portable, "along_depths", "axes", 3 * EYE[0].diag()),
-        (portable, "turning_rates", "axes", 0 * EYE),
-        (kent_velocity, "_polar_velocity", "diagonal", EYE.new_tensor([10, 3])),
-        (kent_velocity, "along_depths", "diagonal", EYE.new_tensor([10, 3])),
+        (bingham_sample, "along_depths", "axes", 3 * EYE[0].diag()),
+        (bingham_sample, "turning_rates", "axes", 0 * EYE),
+        (kent_sample, "_polar_velocity", "diagonal", EYE.new_tensor([10, 3])),
+        (kent_sample, "along_depths", "diagonal", EYE.new_tensor([10, 3])),
     ],
 )
 def test_a_planted_bias_in_the_gradient_is_caught(module, name, family, parameter, monkeypatch):
@@ -146,7 +144,7 @@ def test_a_second_derivative_of_samples_raises(family):
 def test_velocities_are_finite_on_the_axes(backend):
     x = torch.cat([EYE, -EYE])
     assert velocity.along_depths(EYE.new_tensor([0, 0, 3]).expand(6, 3), x).isfinite().all()
-    assert kent_velocity.along_parameters(EYE.new_tensor([2, 1]), x).isfinite().all()
+    assert kent_sample.along_parameters(EYE.new_tensor([2, 1]), x).isfinite().all()
 
 
 def test_the_tail_of_a_complex_gaussian():

@@ -19,11 +19,10 @@ from torch.utils.checkpoint import checkpoint
 import torch_vmf as tv
 from torch_vmf._backends import choice as backends
 from torch_vmf._backends.numba import compiler, launch
-from torch_vmf._symmetric import sample as check
+from torch_vmf._symmetric import sample
 from torch_vmf._symmetric.first_step import compare_with_portable
 from torch_vmf._symmetric.normalizer import Term
 from torch_vmf._tensors import precision
-from torch_vmf._tensors import precision as _precision
 
 RATIO = 1 / math.tanh(2) - 1 / 2  # the Bessel ratio at d = 3 and k = 2
 SLOWER = "torch_vmf is using its slower portable back end"
@@ -87,9 +86,9 @@ def test_the_first_step_notices_a_wrong_result(planted, monkeypatch):
         return forward
 
     if planted == "angles":
-        right = spoil(check.Rsample, lambda op: right(replace(op, k=2 * op.k)))
+        right = spoil(sample.Rsample, lambda op: right(replace(op, k=2 * op.k)))
     elif planted:
-        op = {"points": check.Rsample, "gradients": check.SampleBackward}.get(planted, Term)
+        op = {"points": sample.Rsample, "gradients": sample.SampleBackward}.get(planted, Term)
         right = spoil(op, lambda *args: [1.01 * part for part in right(*args)])
     with pytest.raises(AssertionError) if planted else nullcontext():
         compare_with_portable(torch.device("cpu"))
@@ -130,7 +129,7 @@ def test_lasting_tensors_are_not_allocated_by_the_calling_thread(monkeypatch):
     threads, make = [], torch.tensor
     watched = lambda *args, **kw: threads.append(threading.get_ident()) or make(*args, **kw)
     monkeypatch.setattr(torch, "tensor", watched)
-    monkeypatch.setattr(_precision, "_constants", {})
+    monkeypatch.setattr(precision, "_constants", {})
     with tv.use_backend("portable"), torch.inference_mode():
         tv.VonMisesFisher(torch.eye(5), 2.0).entropy()
     assert threads and threading.get_ident() not in threads

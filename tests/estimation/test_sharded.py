@@ -17,7 +17,7 @@ import torch_vmf as tv
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 ENVIRONMENT = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
 

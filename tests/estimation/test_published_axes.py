@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import torch_vmf as tv
 
-FOLDER = Path(__file__).parents[2] / "shared" / "reference" / "data"
+FOLDER = Path(__file__).parents[3] / "shared" / "reference" / "data"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="the published data are absent")
 
 

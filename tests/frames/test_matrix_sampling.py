@@ -6,7 +6,7 @@ from matrices import Frames, Rotations, diagonal, turned
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
-from torch_vmf._frames import sample as columnwise
+from torch_vmf._frames import sample
 from torch_vmf._frames.partition import partition
 from torch_vmf.estimation.natural import FitNatural
 
@@ -55,10 +55,10 @@ def test_samples_have_the_law(law, rows, values, count):
 def test_the_sampler_of_wide_frames_closely(rows, values, monkeypatch):
     """Narrow frames give it many more samples in the same time."""
     law = Frames(turned(rows, values))
-    monkeypatch.setattr(columnwise, "_MOST_WHOLE_COLUMNS", 1)
+    monkeypatch.setattr(sample, "_MOST_WHOLE_COLUMNS", 1)
     assert largest_deviation(law, law.sample((30000,))) < 4.5
-    is_accepted = columnwise._is_accepted
-    monkeypatch.setattr(columnwise, "_is_accepted", lambda u, *rest: is_accepted(1.2 * u, *rest))
+    is_accepted = sample._is_accepted
+    monkeypatch.setattr(sample, "_is_accepted", lambda u, *rest: is_accepted(1.2 * u, *rest))
     assert largest_deviation(law, law.sample((30000,))) > 4.5
 
 
@@ -67,8 +67,8 @@ def test_bounds_decide_as_the_exact_normaliser_would(rows, columns):
     s = 10 ** (3.5 * torch.rand(200, columns, dtype=torch.float64) - 1)
     t = (s - 3 * torch.rand_like(s)).clamp(min=0)
     exact = partition(rows, t).log - partition(rows, s).log
-    assert columnwise._is_accepted(exact - 1e-7, rows, t, s).all()
-    assert not columnwise._is_accepted(exact + 1e-7, rows, t, s).any()
+    assert sample._is_accepted(exact - 1e-7, rows, t, s).all()
+    assert not sample._is_accepted(exact + 1e-7, rows, t, s).any()
 
 
 @pytest.mark.parametrize(("law", "size"), [(Frames, 3), (Frames, 6), (Rotations, 3)])

@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._backends import choice as backends
+from torch_vmf._backends import choice
 
 pytestmark = pytest.mark.on_device
 DIM, DRAWS = 4, 20000
@@ -113,7 +113,7 @@ def waits():
 
 def test_triton_is_the_default():
     pytest.importorskip("triton")
-    assert backends.backend_for(torch.empty(1)) == "triton"
+    assert choice.backend_for(torch.empty(1)) == "triton"
 
 
 @pytest.mark.parametrize("name", LAWS)

@@ -11,7 +11,7 @@ from torch.func import jacrev
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._saw import profile as chunking
+from torch_vmf._saw import profile
 
 POLE = torch.eye(3, dtype=torch.float64)[0]
 
@@ -185,7 +185,7 @@ def test_chunks_change_no_result(powers, use, monkeypatch):
     k, value = (1 + 4 * torch.rand(2, 5).double()).requires_grad_(), torch.rand(2, 5).double()
     power, results = (1 + torch.rand(powers).double()).requires_grad_(), []
     for limit in (2**30, 2**18):
-        monkeypatch.setattr(chunking, "rows_per_chunk", lambda *_, limit=limit: limit)
+        monkeypatch.setattr(profile, "rows_per_chunk", lambda *_, limit=limit: limit)
         torch.manual_seed(0)
         result = USES[use](tv.Saw(POLE, k, lambda u: power * u.asinh(), False), value)
         results.append((result, torch.autograd.grad(result.sin().sum(), (k, power))))
@@ -195,7 +195,7 @@ def test_chunks_change_no_result(powers, use, monkeypatch):
 def test_a_log_g_that_cannot_be_cut_into_rows_is_left_whole(monkeypatch):
     weights = torch.rand(6, 2).double()
     law = tv.Saw(POLE, torch.ones(6), lambda u: (u[..., None] * weights).sum(-1))
-    monkeypatch.setattr(chunking, "rows_per_chunk", lambda *_, limit=2**17: limit)
+    monkeypatch.setattr(profile, "rows_per_chunk", lambda *_, limit=2**17: limit)
     assert_close(law.entropy(), tv.VonMisesFisher(POLE, weights.sum(-1)).entropy())
 
 
@@ -212,7 +212,7 @@ def test_a_log_g_that_cannot_be_cut_into_rows_is_left_whole(monkeypatch):
 def test_rows_of_log_g_may_depend_on_each_other(slope, monkeypatch):
     """The last chunk has one row, like `one`. At a = 0, centring shows only in the gradient."""
     a, one = leaf([0.0] * 5), torch.ones(1).double()
-    monkeypatch.setattr(chunking, "rows_per_chunk", lambda *_, limit=2**17: limit)
+    monkeypatch.setattr(profile, "rows_per_chunk", lambda *_, limit=2**17: limit)
     mean = tv.Saw(POLE, torch.ones(5), lambda u: u * slope(a, one, u), False).radial.mean
     k, weights = slope(a, one, a), torch.arange(5)
     exact = 1 / k.tanh() - 1 / k

@@ -9,7 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = Path(__file__).parent.parent / "examples" / "pose_uncertainty.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pose_uncertainty.py"
 
 
 def test_pose_uncertainty(tmp_path):

@@ -14,7 +14,7 @@ from scipy import stats
 
 import torch_vmf as tv
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXTS = [f"{topic} {number}" for topic in ("café", "tea", "milk") for number in range(8)]
 LINES = "\n".join(TEXTS) + "\n"
 

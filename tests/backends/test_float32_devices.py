@@ -21,14 +21,14 @@ from torch.utils._pytree import tree_leaves
 
 import torch_vmf as tv
 from torch_vmf._symmetric.angle import AngleDerivative
-from torch_vmf._tensors import precision as _precision
+from torch_vmf._tensors import precision
 
 EPS = 2.0**-23
 
 
 @pytest.fixture(autouse=True)
 def _without_float64(monkeypatch):
-    monkeypatch.setattr(_precision, "_DEVICES_WITHOUT_FLOAT64", ("cpu",))
+    monkeypatch.setattr(precision, "_DEVICES_WITHOUT_FLOAT64", ("cpu",))
     with tv.use_backend("portable"):
         yield
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 pytest.importorskip("triton")
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 KERNELS = (
     "_draw _backward _draw_angles _map _paired _from_cosines _versine_backward _lengths _scale"
 )
@@ -73,5 +73,5 @@ def test_the_short_run_stays_short_and_needs_no_optional_package():
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=TESTS.parent, text=True)
     cases = [line for line in output.splitlines() if "::" in line]
-    assert cases[0].startswith("tests/test_gpu.py")
+    assert cases[0].startswith("tests/backends/test_gpu.py")
     assert len(cases) <= 220

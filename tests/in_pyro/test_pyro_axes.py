@@ -9,7 +9,7 @@ import torch
 
 import torch_vmf as tv
 
-PAGE = Path(__file__).parents[1] / "docs/axes.md"
+PAGE = Path(__file__).parents[2] / "docs/axes.md"
 
 
 def documented_posterior():

@@ -10,12 +10,11 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._backends import choice as backends
+from torch_vmf._backends import choice
 from torch_vmf._backends.triton import launch, random
 from torch_vmf._backends.triton import rows as tiles
 from torch_vmf._core.rows import Length, Scale
-from torch_vmf._symmetric import sample as portable
-from torch_vmf._symmetric import sample_triton as cuda
+from torch_vmf._symmetric import sample, sample_triton
 from torch_vmf._symmetric.angle import AngleDerivative
 from torch_vmf._symmetric.sample import SampleBackward
 from torch_vmf._symmetric.versine import Versine, VersineBackward
@@ -75,9 +74,9 @@ def gpu_tiles(monkeypatch):
 def test_a_seed_gives_the_same_draws_in_any_tiles(rows, dim, gpu_tiles):
     loc, kappa = truth.directions(rows, dim, dtype=torch.float32), dim * torch.rand(rows)
     args = loc, kappa, torch.tensor(2**62 + 5), None, "vmf", False, 2
-    expected = cuda.draw_points(*args)
+    expected = sample_triton.draw_points(*args)
     gpu_tiles()
-    assert_close(cuda.draw_points(*args), expected, rtol=0, atol=5e-7)
+    assert_close(sample_triton.draw_points(*args), expected, rtol=0, atol=5e-7)
 
 
 @pytest.mark.parametrize(("rows", "dim"), [(5, 3), (3, 100), (1, 4200)])
@@ -85,7 +84,7 @@ def test_gpu_tiles_agree_with_the_portable_back_end(rows, dim, gpu_tiles):
     gpu_tiles()
     loc = 3 * truth.directions(rows, 2, dim + 1)[:, 0, 1:]  # neither dense nor aligned
     kappa = 10.0 ** torch.linspace(-1, 6, 2 * rows, dtype=torch.float64).view(rows, 2).T
-    x, t = portable.draw_points.__wrapped__(loc, kappa, None, None, "vmf", False, 2)
+    x, t = sample.draw_points.__wrapped__(loc, kappa, None, None, "vmf", False, 2)
     grad = torch.randn_like(x[:, :1]).expand_as(x)
     for op, args in [
         (AngleDerivative, (kappa, t, "vmf", dim, torch.float64)),
@@ -142,21 +141,21 @@ def test_a_step_reads_no_value_and_validation_reads_one():
 @pytest.mark.parametrize("dim", [2, 3, 8])
 def test_the_portable_draw_reads_no_value_off_the_cpu(dim, family, natural):
     loc, kappa = torch.empty(5, dim, device="meta"), torch.empty(5, device="meta")
-    assert portable.draw_points(loc, kappa, None, None, family, natural, 2)[0].shape == (5, dim)
+    assert sample.draw_points(loc, kappa, None, None, family, natural, 2)[0].shape == (5, dim)
 
 
 @pytest.fixture
 def default_for(monkeypatch):
     """The default back end of a device, without what earlier calls remember."""
-    monkeypatch.setattr(backends, "_obstacle_to_triton", backends._obstacle_to_triton.__wrapped__)
-    monkeypatch.setattr(backends, "_usable", {})
-    return lambda name: backends._choose("auto", torch.device(name))
+    monkeypatch.setattr(choice, "_obstacle_to_triton", choice._obstacle_to_triton.__wrapped__)
+    monkeypatch.setattr(choice, "_usable", {})
+    return lambda name: choice._choose("auto", torch.device(name))
 
 
 def test_other_devices_get_the_portable_back_end(default_for):
     assert default_for("mps") == "portable"
     with tv.use_backend("triton"), pytest.raises(ValueError, match="needs tensors on a CUDA"):
-        backends.backend_for(torch.empty(1, device="meta"))
+        choice.backend_for(torch.empty(1, device="meta"))
 
 
 def test_without_triton_a_gpu_gets_the_portable_back_end(default_for, monkeypatch):
