@@ -236,7 +236,7 @@ def test_the_kernels_agree_with_plain_torch(dim):
             found / scales,
             rebuilt,
             relative,
-            *resolvent_moments(depths, b, ((1, 1, 3, 1) * 4)[:dim]),
+            *resolvent_moments(depths, b),
         )
 
     with tv.use_backend("portable"):

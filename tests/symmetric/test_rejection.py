@@ -14,7 +14,7 @@ from torch_vmf._backends.binding import Binder
 from torch_vmf._core.numerics import first_accepted
 from torch_vmf._symmetric import angle
 from torch_vmf._symmetric.angle import draw_angle
-from torch_vmf._symmetric.families import registry
+from torch_vmf._symmetric.families import common, registry
 from torch_vmf._symmetric.sample import reflection
 
 
@@ -27,7 +27,7 @@ def stubborn(monkeypatch):
     """A family that proposes k itself, and never accepts it above 1."""
     family = ModuleType("torch_vmf._symmetric.families.stubborn")
     vars(family).update(IS_AXIAL=False, ACCEPTANCE=0.5, propose=propose)
-    family.nan_if_invalid = registry.common.nan_if_invalid
+    family.nan_if_invalid = common.nan_if_invalid
     monkeypatch.setattr(propose, "__module__", family.__name__)  # Only the package's are bound.
     monkeypatch.setitem(registry._FAMILIES, "stubborn", family)
 

@@ -43,7 +43,7 @@ def find_root(
     for _ in range(most_steps):
         step, settled = newton(x)
         settled = settled | (high - low <= 4 * torch.finfo(x.dtype).eps * x.abs())
-        x, low, high = bracketed_step(x, low, high, step, settled)
+        x, low, high = bracketed_step(x, low, high, stop_gradient(step), settled)
         if not any_true(~(settled | x.isnan())):
             break
     return stop_gradient(x)

@@ -26,7 +26,6 @@ from .._backends.tables import gauss_legendre
 from .._core.gradients import forbid_derivative
 from .._core.numerics import first_accepted, parameter_index, seeded_generator
 from .._core.op import Gradients, Needs, Op, Scalars, Vectors
-from .._exponential import family_covariance, family_moments
 from .._tensors.chunks import in_chunks
 from .._tensors.precision import constant, in_float64
 from .._tensors.stop_gradient import stop_gradient
@@ -143,8 +142,8 @@ def along_parameters(parameters: Tensor, x: Tensor) -> Tensor:
     """dx / d(k, ovalness), of shape (..., 2, 3)."""
     ovalness, sizes = parameters[..., 1], parameters.abs()
     natural, along_k = kent.as_natural(sizes), kent.as_natural(constant([1, 0], x))
-    mean = family_moments(natural, False, "diagonal")[1]
-    variance = family_covariance(natural, None, along_k, "diagonal")[..., 0, 0]
+    mean = in_chunks(kent.moments, 32 * _NODES, 2, natural)[1]
+    variance = in_chunks(kent.covariance, 32 * _NODES, 2, natural, along_k)[..., 0, 0]
     moments = torch.stack([mean[..., 0, 0], variance.sqrt(), mean[..., 1, 1] - mean[..., 1, 2]], -1)
     velocity = in_chunks(_velocity, 16 * _NODES, 1, sizes, moments, major_first(x, ovalness))
     velocity[..., 1, :] *= torch.where(ovalness >= 0, 1, -1)[..., None]
