@@ -236,6 +236,16 @@ class ExponentialDistribution(ManifoldDistribution):
     """Its entropy, moments and divergences all come from the cumulants of the statistic T."""
 
     @property
+    def log_partition(self) -> Tensor:
+        """The log of the unnormalised density's mean under the uniform distribution.
+
+        `log_prob_wrt_uniform(x)` is the exponent at x, less this.
+        """
+        cumulants = self._cumulants()
+        log = nan_unless(cumulants.log_partition(), cumulants.is_valid)
+        return expanded(cast(log, self._dtype), self._batch_shape)
+
+    @property
     def _like(self) -> Tensor:
         """The parameter whose dtype and device the samples have."""
         raise NotImplementedError

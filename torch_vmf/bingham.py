@@ -10,16 +10,18 @@ from torch.distributions.constraints import Constraint, independent, real
 
 from ._core import validation
 from ._core.distribution import SphericalDistribution
-from ._core.gradients import directions, finite_rows, nan_unless
+from ._core.gradients import directions, finite_rows, multiply, nan_unless
+from ._core.rows import normalized
 from ._exponential import Cumulants, ExponentialDistribution, kl_from_uniform
 from ._frames.nearest import principal_axis
 from ._quadratic.bingham_sample import SampleBingham
 from ._tensors.geometry import dot, expanded
-from ._tensors.precision import cast, result_dtype, to_widest
+from ._tensors.precision import cast, not_negative, result_dtype, to_widest
 from .estimation.axis import mean_and_scatter
 from .estimation.data import ArrayLike, as_points
 from .estimation.natural import FitNatural
 from .uniform import SphericalUniform
+from .watson import Watson
 
 # Each call decomposes the matrix, and a sample's gradient sums 16 d^2 terms: 3e8 at this size.
 _MOST_DIMENSIONS = 4096
@@ -120,7 +122,7 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         cumulants, (x, is_valid) = self._cumulants(), directions(to_widest(value))
-        density = dot(dot(cumulants.natural, x[..., None, :]), x) - cumulants.log_partition()
+        density = _quadratic_form(cumulants.natural, x) - cumulants.log_partition()
         return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid)
 
 
@@ -130,6 +132,38 @@ def _check_dimension(name: str, dim: int) -> None:
             f"{name} has dimension {dim}, above the Bingham distribution's limit of "
             f"{_MOST_DIMENSIONS}. Watson has axes of any dimension."
         )
+
+
+def _along_and_across(matrix: Tensor, law: Watson) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The parts of the matrix's trace along the axis and across it, and the mask of good axes."""
+    validation.check_same_device("Bingham's matrix", matrix, "Watson's loc", law._vector)
+    axis, is_valid = finite_rows(normalized(law._vector), 1)
+    along = _quadratic_form(matrix, axis)
+    return along, matrix.diagonal(0, -2, -1).sum(-1) - along, is_valid
+
+
+def _quadratic_form(matrix: Tensor, x: Tensor) -> Tensor:
+    return dot(dot(matrix, x[..., None, :]), x)
+
+
+@register_kl(Watson, Bingham)
+def _kl_watson_bingham(p: Watson, q: Bingham) -> Tensor:
+    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
+    p, cumulants = p._upcast(), q._cumulants()
+    (along, across, is_valid), means = _along_and_across(cumulants.natural, p), p._mean_squares()
+    exponent = multiply(along, means.cosine) + multiply(across, means.sine / (p.dim - 1))
+    kl = not_negative(p._kl_to_uniform() - exponent + cumulants.log_partition())
+    return expanded(cast(nan_unless(kl, cumulants.is_valid, is_valid), dtype), shape)
+
+
+@register_kl(Bingham, Watson)
+def _kl_bingham_watson(p: Bingham, q: Watson) -> Tensor:
+    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
+    cumulants, q = p._cumulants(), q._upcast()
+    along, _, is_valid = _along_and_across(cumulants.mean(), q)
+    cross = multiply(q._concentration, along) - q._log_partition()
+    kl = not_negative(cumulants.kl_to_uniform() - cross)
+    return expanded(cast(nan_unless(kl, cumulants.is_valid, is_valid), dtype), shape)
 
 
 register_kl(Bingham, Bingham)(Bingham._kl_to)

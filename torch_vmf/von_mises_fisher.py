@@ -143,6 +143,11 @@ class VonMisesFisher(DirectedDistribution):
         vector = torch.where(k[..., None] < dim, law.natural() / dim, normalized(axis))
         return self._covariance(scale, vector, self.variance)
 
+    @property
+    def log_partition(self) -> Tensor:
+        """The log of the mean of exp(natural . x) under the uniform distribution."""
+        return expanded(self._parameters.term("log_partition", self._dtype), self._batch_shape)
+
     def log_mgf(self, v: Tensor) -> Tensor:
         r"""The log of the moment-generating function, which bounds an expected softmax loss.
 

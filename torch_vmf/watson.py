@@ -88,6 +88,15 @@ class Watson(DirectedDistribution):
         is_valid = (axis != 0).any(-1) & k.isfinite()
         return self._per_coordinate(nan_unless(mode, is_valid, event_rank=1))
 
+    @property
+    def log_partition(self) -> Tensor:
+        """The log of the mean of exp(concentration (loc . x)^2) under the uniform distribution."""
+        return expanded(cast(self._log_partition(), self._dtype), self._batch_shape)
+
+    def _log_partition(self) -> Tensor:
+        k = to_widest(self._concentration)
+        return k.masked_fill(k < 0, 0) - term("log_peak", k, self.dim, family=self._family)
+
     def _marginal(self) -> Marginal:
         return AxialMarginal(self._family, self._concentration, self.dim)
 

@@ -42,7 +42,8 @@ def test_reference_tables(law, rows, values, log, means):
     assert_close(left.T @ rotated.mean @ right.T, mean, rtol=1e-9, atol=1e-13 * max(means) + 1e-15)
     kl = sum(s * m for s, m in zip(values, means, strict=True)) - log
     for one in (plain, rotated):
-        assert log_partition(one).item() == pytest.approx(log, rel=1e-9, abs=1e-15)
+        for found in (log_partition(one), one.log_partition):
+            assert found.item() == pytest.approx(log, rel=1e-9, abs=1e-15)
         divergence = kl_divergence(one, law(0 * natural)).item()
         assert divergence == pytest.approx(kl, rel=1e-9, abs=1e-15)
 

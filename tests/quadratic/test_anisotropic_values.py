@@ -66,6 +66,7 @@ def test_reference_table(row, is_rotated):
         actual, expected, rtol=1e-10, atol=1e-13 + rounding
     )
     close(law.log_prob_wrt_uniform(frame[:, 0]), b[0] + values[0] - log)
+    close(law.log_partition.item(), log)
     assert_close(law.mean @ frame, mean, rtol=1e-10, atol=1e-15)
     scatter = frame.T @ (law.covariance_matrix + law.mean[:, None] * law.mean) @ frame
     assert_close(scatter, squares.diag(), rtol=1e-10, atol=1e-14 + is_rotated * rounding / 10)
@@ -87,7 +88,7 @@ def test_kent_without_ovalness_is_von_mises_fisher(k):
     x = tv.VonMisesFisher(frames[0, :, 0], k).sample((5,))
 
     def parts(p, q):
-        return p.log_prob(x), p.entropy(), p.mean, p.mode, kl_divergence(p, q)
+        return p.log_prob(x), p.entropy(), p.mean, p.mode, p.log_partition, kl_divergence(p, q)
 
     kent = tv.Kent(frames[0], k, 0), tv.Kent(frames[1], 2.0, 0)
     fisher = tv.VonMisesFisher(frames[0, :, 0], k), tv.VonMisesFisher(frames[1, :, 0], 2.0)
@@ -109,6 +110,35 @@ def test_a_rotation_s_quaternion_is_bingham():
     bingham = tv.Bingham(torch.cat([2 * s - s.sum(), s.sum()[None]]).diag())
     x = torch.from_numpy(Rotation.from_quat(q).as_matrix())
     assert_close(Rotations(s.diag()).log_prob_wrt_uniform(x), bingham.log_prob_wrt_uniform(q))
+
+
+def test_conversions_take_hamilton_s_quaternions_with_w_first():
+    q, matrix = truth.directions(6, 4), torch.randn(6, 4, 4, dtype=torch.float64)
+    x = torch.from_numpy(Rotation.from_quat(q.roll(-1, -1)).as_matrix())
+    bingham = tv.Bingham(matrix).expand((2, 6))
+    rotations = Rotations.from_bingham(bingham)
+    for same in (bingham, rotations.to_bingham()):
+        assert_close(rotations.log_prob_wrt_uniform(x), same.log_prob_wrt_uniform(q))
+    assert_close(rotations.log_partition, rotations.to_bingham().log_partition)
+    for bad, message in [(matrix, "must be a Bingham"), (tv.Bingham(EYE), "dimension 4")]:
+        with pytest.raises(ValueError, match=message):
+            Rotations.from_bingham(bad)
+
+
+@pytest.mark.parametrize("dim", [3, 6])
+def test_watson_has_the_divergences_of_its_bingham_matrix(dim):
+    k = EYE.new_tensor([[-300], [-1], [0], [2], [1e4]]).requires_grad_()
+    vector, matrix = (torch.randn(2, *[dim] * n).double().requires_grad_() for n in (1, 2))
+    watson, other = tv.Watson.from_direction(vector[:, None, None], k), tv.Bingham(matrix)
+    same = tv.Bingham(k[..., None, None] * watson.loc[..., None] * watson.loc[..., None, :])
+
+    def parts(law):
+        for value in (kl_divergence(law, other), kl_divergence(other, law), law.log_partition):
+            leaves = k, vector, matrix
+            options = {"retain_graph": True, "materialize_grads": True}
+            yield value, torch.autograd.grad(value.sum(), leaves, **options)
+
+    assert_close([*parts(watson)], [*parts(same)], rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", ["Bingham", "Kent"])

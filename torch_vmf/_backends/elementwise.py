@@ -36,6 +36,7 @@ class Elementwise:
         picks: the places in the formula's tuple of the results that are wanted.
         stacked: whether the results come as one table: see `new_table`.
         columns: for each tensor that is such a table, which of its columns the formula takes.
+        packed: whether the formula takes its entries as one tuple, as suits a matrix.
         choices: names for binding to replace.
         cost: roughly, nanoseconds for each entry on a CPU.
     """
@@ -49,12 +50,13 @@ class Elementwise:
         picks: Sequence[int] = (0,),
         stacked: bool = False,
         columns: Sequence[Sequence[int] | None] = (),
+        packed: bool = False,
         choices: Choices = (),
         cost: float = 10,
     ) -> None:
         self.formula, self.constants, self.dtype = formula, tuple(constants), dtype
         self.picks, self.stacked, self.columns = tuple(picks), stacked, dict(enumerate(columns))
-        self.choices, self.cost = choices, cost
+        self.packed, self.choices, self.cost = packed, choices, cost
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         return run(tensors[0], self, tensors)
@@ -101,17 +103,18 @@ def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tenso
         columns = job.columns.get(index)
         given += [tensor] if columns is None else [tensor[..., n] for n in columns]
     shape = functools.reduce(broadcast_shape, [tensor.shape for tensor in given])
-    formula = in_torch(job.formula, job.choices)
+    bound = in_torch(job.formula, job.choices)
+    formula = lambda entries: bound(*([entries] if job.packed else entries), *job.constants)
     if torch.onnx.is_in_onnx_export():  # There, writing to a table would fix the batch's size.
         # Each step at rank 0 would take several nodes: see `onnx`.
-        values = formula(*(to_widest(torch.atleast_1d(x)) for x in given), *job.constants)
+        values = formula([to_widest(torch.atleast_1d(x)) for x in given])
         picked = [values[pick].to(job.dtype).expand(1, *shape)[0] for pick in job.picks]
         return [torch.stack(picked, -1)] if job.stacked else picked
     results = job.new_results(like, shape)
     targets = results[0].unbind(-1) if job.stacked else results
     for chunk in chunks(shape, _SCRATCH_BYTES_PER_NANOSECOND * job.cost, like):
         entries = [to_widest(distinct(tensor.expand(shape)[chunk])) for tensor in given]
-        values = formula(*entries, *job.constants)
+        values = formula(entries)
         for target, pick in zip(targets, job.picks, strict=True):
             target[chunk] = values[pick]
     return results

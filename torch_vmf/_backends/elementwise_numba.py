@@ -13,15 +13,13 @@ from .elementwise import Elementwise, new_table
 from .numba.compiler import inlined
 from .numba.lanes import LANES, Lanes, lanes_at
 from .numba.launch import Allocate, Kernel, Launch, allocator, constant
-from .numba.memory import BLOCK, Pointer, advance, pointer_to, stack
+from .numba.memory import BLOCK, Pointer, advance, on_stack, pointer_to, stack
 from .numba.rows import describe, read_block, write_block
 from .operands import Form, cached_plan, form
 
-_MOST_FIELDS = 12
-
-# Binding replaces these two.
+# Binding replaces these three.
 formula: Any = None
-ARGUMENTS = 0
+ARGUMENTS, PACKED = 0, False
 
 
 def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -41,12 +39,13 @@ def _plan(job: Elementwise, *forms: Form) -> tuple[Launch, list[Allocate]]:
         (field.tensor, layout.data_ptr(), pick)
         for field, layout, pick in zip(given + results, described, picks, strict=True)
     ]
+    choices = ("formula", job.formula), ("ARGUMENTS", len(given)), ("PACKED", job.packed)
     launch = _elementwise.plan(
         shape.numel(),
         job.cost,
         results[-1].tensor + 1,
         (constant(fields), len(fields), job.constants),
-        choices=(*job.choices, ("formula", job.formula), ("ARGUMENTS", len(given))),
+        choices=job.choices + choices,
         held=described,
     )
     if not job.stacked:
@@ -68,14 +67,17 @@ def _load_arguments(typing: Any, blocks: Any, count: Any) -> Any:
 
 
 @intrinsic
-def _store_results(typing: Any, blocks: Any, results: Any) -> Any:
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        for n in range(len(results)):
-            place = lanes_at(builder, args[0], n * BLOCK)
-            builder.store(builder.extract_value(args[1], n), place, align=8)
-        return context.get_dummy_value()
+def _store_results(typing: Any, lane: Any, results: Any) -> Any:
+    """Into a block for each, in the caller's frame. Returns the first block."""
 
-    return types.void(blocks, results), generate
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        blocks = on_stack(context, builder, types.float64, len(results))
+        for n in range(len(results)):
+            place = lanes_at(builder, builder.gep(blocks, [args[0]]), n * BLOCK)
+            builder.store(builder.extract_value(args[1], n), place, align=8)
+        return blocks
+
+    return types.CPointer(types.float64)(types.int64, results), generate
 
 
 @inlined
@@ -89,15 +91,16 @@ def _field(fields: Pointer, addresses: Pointer, index: int) -> tuple[int, Pointe
 def _elementwise(
     start: int, stop: int, fields: Pointer, field_count: int, constants: Any, addresses: Pointer
 ) -> int:
-    given, results = stack(np.float64, _MOST_FIELDS), stack(np.float64, _MOST_FIELDS)
+    given = results = stack(np.float64, ARGUMENTS)
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
         for index in range(ARGUMENTS):
             address, layout, _ = _field(fields, addresses, index)
             read_block(advance(given, index * BLOCK), address, layout, first, count)
         for lane in range(0, count, LANES):
-            arguments = _load_arguments(advance(given, lane), ARGUMENTS) + constants
-            _store_results(advance(results, lane), formula(*arguments))
+            entries = _load_arguments(advance(given, lane), ARGUMENTS)
+            arguments = ((entries,) if PACKED else entries) + constants
+            results = _store_results(lane, formula(*arguments))
         for index in range(ARGUMENTS, field_count):
             address, layout, pick = _field(fields, addresses, index)
             write_block(advance(results, pick * BLOCK), address, layout, first, count)

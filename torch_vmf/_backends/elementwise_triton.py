@@ -13,7 +13,8 @@ from .tables import Table
 from .triton.launch import Kernel
 from .triton.rows import layout_of, locate, program_rows, read, scalar_tile, write
 
-formula: Any = None  # Binding replaces this.
+formula: Any = None  # Binding replaces these two.
+PACKED = False
 
 
 def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -33,7 +34,7 @@ def _plan(job: Elementwise, device: torch.device, *forms: Form) -> tuple[Any, ..
     offsets = tuple(field.offset for field in given + results)
     rest = layouts, offsets, job.picks, job.constants[len(tables) :]
     places = [field.tensor for field in given + results]
-    total, choices = shape.numel(), (*job.choices, ("formula", job.formula))
+    total, choices = shape.numel(), (*job.choices, ("formula", job.formula), ("PACKED", job.packed))
     launch = _elementwise.plan(scalar_tile(total), total, *rest, choices=choices)
     return launch, shape, places, tables
 
@@ -52,6 +53,8 @@ def _map(
     arguments = ()  # type: Any
     for n in tl.static_range(len(layouts)):
         arguments += (read(pointers[n] + offsets[n] + locate(row, layouts[n])).to(tl.float64),)
+    if PACKED:
+        arguments = (arguments,)
     for n in tl.static_range(len(offsets), len(pointers)):
         arguments += (pointers[n],)
     results = formula(*(arguments + FLAGS))  # Triton 3.6 cannot unpack a constant by itself.

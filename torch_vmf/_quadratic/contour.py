@@ -195,7 +195,7 @@ def tail_integral(z_re: Real, z_im: Real, x: Real, weideman: Table) -> tuple[Rea
     point_re, point_im = 2 * _SCALE * inverse_re - 1, 2 * _SCALE * inverse_im
     # A real polynomial at a complex point, by Goertzel's real recurrence.
     twice, square = 2 * point_re, point_re * point_re + point_im * point_im
-    last = before = 0 * x
+    last, before = 0 * x, 0 * x
     for index in range(_TERMS - 1):
         last, before = entry(weideman, index) - square * before + twice * last, last
     real = entry(weideman, _TERMS - 1) + point_re * last - square * before

@@ -1,5 +1,7 @@
 """The matrix Fisher distribution on rotations."""
 
+from typing import Self
+
 import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
@@ -7,7 +9,8 @@ from torch.distributions import register_kl
 from .._core.gradients import finite_rows
 from .._quadratic.bingham_sample import SampleBingham
 from .._quadratic.spectrum import QUATERNION
-from .._tensors.precision import to_widest
+from .._tensors.precision import cast, result_dtype, to_widest
+from ..bingham import Bingham
 from . import constraints
 from ._base import MatrixDistribution
 
@@ -38,6 +41,35 @@ class MatrixFisherSO3(MatrixDistribution):
 
     support = constraints.rotations
     has_rsample = True
+
+    @classmethod
+    def from_bingham(cls, bingham: Bingham) -> Self:
+        """The distribution of the rotations of a `Bingham`'s unit quaternions (w, x, y, z).
+
+        Args:
+            bingham: a distribution of dimension 4, whose `validate_args` this one takes.
+        """
+        if not isinstance(bingham, Bingham):
+            raise ValueError(f"bingham must be a Bingham, not {type(bingham).__name__}")
+        if bingham.dim != 4:
+            raise ValueError(f"bingham must have dimension 4, but has {bingham.dim}")
+        matrix = bingham._matrix
+        natural = QUATERNION.inverse(to_widest(matrix).roll((-1, -1), (-2, -1)))
+        law = cls(cast(natural, result_dtype(matrix.dtype)), bingham._validate_args)
+        return law.expand(bingham.batch_shape)
+
+    def to_bingham(self) -> Bingham:
+        """The distribution of the unit quaternion (w, x, y, z), in Hamilton's convention.
+
+        Its matrix is symmetric, has trace 0, and is in float32 at least. The two distributions have
+        the same `log_partition` and `log_prob_wrt_uniform`.
+
+        Example:
+            >>> MatrixFisherSO3(torch.eye(3)).to_bingham().matrix.diagonal()
+            tensor([ 3., -1., -1., -1.])
+        """
+        matrix = QUATERNION.matrix(to_widest(self._natural)).roll((1, 1), (-2, -1))
+        return Bingham(cast(matrix, self._dtype), self._validate_args).expand(self._batch_shape)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         natural, is_valid = finite_rows(to_widest(self._natural), 2)
