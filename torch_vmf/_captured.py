@@ -1,6 +1,7 @@
 """Cutting the gradient to the tensors that a user's function holds, but not to its argument."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch.overrides import TorchFunctionMode
 from ._tensors.stop_gradient import stop_gradient
 
 
+@dataclass(frozen=True)  # Those of one function are equal.
 class Detached:
     """A function of one tensor, which reads every other tensor as a constant."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.function = function
+    function: Callable[[Tensor], Tensor]
 
     def __call__(self, argument: Tensor) -> Tensor:
         with _DetachOthers(argument):

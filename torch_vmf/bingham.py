@@ -78,7 +78,7 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
         return cls(cast(matrix, result_dtype(points.dtype)))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(matrix: {self.matrix.shape})"
+        return self._printed(matrix=(self.dim, self.dim))
 
     @property
     def matrix(self) -> Tensor:

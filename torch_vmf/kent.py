@@ -104,9 +104,7 @@ class Kent(ExponentialDistribution, SphericalDistribution):
         return cls(frame, parameters[..., 0], parameters[..., 1])
 
     def __repr__(self) -> str:
-        batch = self._batch_shape
-        shapes = f"frame: {self.frame.shape}, concentration: {batch}, ovalness: {batch}"
-        return f"{type(self).__name__}({shapes})"
+        return self._printed(frame=(3, 3), concentration=(), ovalness=())
 
     @property
     def frame(self) -> Tensor:

@@ -86,20 +86,19 @@ class Saw(DirectedDistribution):
         """Not implemented."""
         raise NotImplementedError("Saw takes unit vectors: pass normalize(direction, dim=-1)")
 
-    def __getitem__(self, index: Any) -> Self:
-        one = torch.ones([1] * len(self._batch_shape), device=self._device)
-        if (values := self.log_g(to_widest(one))).numel() > 1:
-            raise ValueError(
-                f"log_g holds a batch of its own, of shape {tuple(values.shape)}, which an index "
-                "cannot reach: build the Saw from indexed tensors instead"
-            )
-        return super().__getitem__(index)
-
     def detach(self) -> Self:
         """The same distribution, with no gradient to its parameters or to the tensors of log_g."""
         new = super().detach()
         new.log_g = self.log_g if isinstance(self.log_g, Detached) else Detached(self.log_g)
         return new
+
+    def _check_members_are_separate(self) -> None:
+        one = torch.ones([1] * len(self._batch_shape), device=self._device)
+        if (values := self.log_g(to_widest(one))).numel() > 1:
+            raise ValueError(
+                f"log_g holds a batch of its own, of shape {tuple(values.shape)}, which cannot be "
+                "indexed, reshaped or joined: do that to the tensors, and build the Saw from them"
+            )
 
     def _marginal(self, dtype: torch.dtype = torch.float64) -> TabulatedMarginal:
         k = self._concentration

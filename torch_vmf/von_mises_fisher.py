@@ -1,5 +1,6 @@
 """The von Mises-Fisher distribution."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -180,6 +181,17 @@ class VonMisesFisher(DirectedDistribution):
     def _dtype(self) -> torch.dtype:
         k = self._vector if self._concentration is None else self._concentration
         return result_dtype(self._vector.dtype, k.dtype)
+
+    @classmethod
+    def _in_one_form(cls, laws: Sequence[Self]) -> Sequence[Self]:
+        """Natural parameters if any has them, since only those have a gradient at zero."""
+        laws = cls._true_of_all("_is_unit", laws)
+        if any(law._concentration is None for law in laws):
+            for law in laws:
+                if law._concentration is not None:
+                    law._vector, law._concentration = law.natural, None
+                law._is_unit = True
+        return laws
 
     def _axis(self) -> Tensor:
         return self._per_coordinate(normalized(self._parameters.polar().vector))

@@ -1,38 +1,25 @@
 """Fits over the ranks of a process group. One set of three processes runs all the cases."""
 
 import json
-import os
 import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import sharding
 import torch
+from ranks import ENVIRONMENT, ROOT, run_ranks
 from torch.testing import assert_close
 
 import torch_vmf as tv
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-ENVIRONMENT = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
-
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    commands = [[sys.executable, sharding.__file__, str(rank), folder] for rank in range(3)]
-    processes = [subprocess.Popen(command, env=ENVIRONMENT) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in range(3)]
+    return run_ranks(sharding, 3, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("layout", ["", ", sparse"])

@@ -16,44 +16,66 @@ from .._backends.onnx import keeps_digits
 from .._tensors.geometry import broadcast_shape, expanded, log_area
 from .._tensors.precision import at_least_float32, cast, result_dtype
 from .._tensors.stop_gradient import stop_gradient
-from .._tensors.torch_internals import compiler_saves_memory
-from . import validation
+from .._tensors.torch_internals import collate_functions, compiler_saves_memory, is_plain
+from . import container, validation
 
 
 class BaseDistribution(Distribution):
-    """A law that can be indexed, detached, moved and stored as a tensor can.
+    """A law that can be indexed, joined, detached, moved and stored as a tensor can.
 
     Subclasses store their parameters as given, without broadcasting, and cache nothing that is
     computed from them: a cached value would keep a freed graph, or none.
     """
 
     # The attributes that hold a tensor or a law, and how many axes of each follow the batch's.
+    # The first has the device and the dtype of the samples.
     _event_ranks: ClassVar[dict[str, int]] = {}
     _stored: ClassVar[tuple[str, ...]] = ()  # the other attributes that a subclass sets
 
     __iter__ = None  # Python would otherwise iterate by `__getitem__`, and take this for a list.
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, event_ranks: dict[str, int] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        if event_ranks:
+            cls._event_ranks = cls._event_ranks | event_ranks
+        if names := cls._field_ranks():
+            container.register(cls, names)
         # Allow only our classes in weights_only loads.
         if cls.__module__.startswith("torch_vmf."):
             torch.serialization.add_safe_globals([cls])
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        """`torch.cat` and `torch.stack`, along the axes of the batch."""
+        if function not in (torch.cat, torch.concat, torch.concatenate, torch.stack):
+            return NotImplemented
+        return _join(function, *args, **(kwargs or {}))
 
     def __getitem__(self, index: Any) -> Self:
         """The members of the batch that this index would pick from a tensor of `batch_shape`."""
         index = index if isinstance(index, tuple) else (index,)
         devices = [part.device for part in index if isinstance(part, Tensor) and not part.is_cpu]
-        batch = torch.empty((), dtype=torch.bool, device=devices[0] if devices else "cpu")
-        shape = batch.expand(self._batch_shape)[index].shape
+        shape = self._batch_stand_in(devices[0] if devices else "cpu")[index].shape
+        return self._rearranged(shape, lambda whole, rank: whole[index + (slice(None),) * rank])
 
-        def pick(part: Any, rank: int) -> Any:
-            stored = part.shape if isinstance(part, Tensor) else part.batch_shape
-            whole = part.expand(self._batch_shape + stored[len(stored) - rank :])
-            return whole[index + (slice(None),) * rank]
+    def reshape(self, *batch_shape: Any) -> Self:
+        """The same members in a batch of this shape, given as for `Tensor.reshape`."""
+        shape = self._batch_stand_in("cpu").reshape(*batch_shape).shape
+        return self._rearranged(
+            shape, lambda whole, rank: whole.reshape(shape + container.trailing_shape(whole, rank))
+        )
 
-        new = self._map(pick)
-        new._batch_shape = shape
-        return new
+    @property
+    def device(self) -> torch.device:
+        """The device of its samples."""
+        return getattr(self, next(iter(self._event_ranks))).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of its samples, outside autocast."""
+        return getattr(self, next(iter(self._event_ranks))).dtype
 
     def detach(self) -> Self:
         """The same distribution, through whose parameters no gradient flows."""
@@ -70,6 +92,8 @@ class BaseDistribution(Distribution):
         """
 
         def move(part: Any, rank: int) -> Any:
+            if isinstance(part, Tensor) and not part.is_floating_point():  # a subclass's labels
+                return part.to(part.new_empty(0).to(*args, **kwargs).device)
             moved = part.to(*args, **kwargs)
             if isinstance(part, Tensor):
                 validation.check_dtype("dtype", moved.dtype)
@@ -92,6 +116,46 @@ class BaseDistribution(Distribution):
             setattr(new, name, getattr(self, name, None))
         return new
 
+    @classmethod
+    def _field_ranks(cls) -> dict[str, int]:
+        """The attributes that torch sees, with their event ranks."""
+        return cls._event_ranks
+
+    def _settings(self) -> dict[str, Any]:
+        """The other attributes, in which distributions must agree to be joined."""
+        own = () if torch.compiler.is_dynamo_compiling() else self.__dict__
+        apart = "_batch_shape", "_validate_args", *self._field_ranks()
+        names = "_event_shape", *self._stored, *own
+        return {name: getattr(self, name) for name in names if name not in apart}
+
+    @classmethod
+    def _in_one_form(cls, laws: Sequence[Self]) -> Sequence[Self]:
+        """Equal distributions that all store their parameters in the same way."""
+        return laws
+
+    @classmethod
+    def _true_of_all(cls, flag: str, laws: Sequence[Self]) -> Sequence[Self]:
+        """Copies in which this attribute is true only if it is in all of them."""
+        copies, value = [law._copy() for law in laws], all(getattr(law, flag) for law in laws)
+        for law in copies:
+            setattr(law, flag, value)
+        return copies
+
+    def _check_members_are_separate(self) -> None:
+        """Raise if they differ in something that cannot be rearranged with their tensors."""
+
+    def _batch_stand_in(self, device: torch.device | str) -> Tensor:
+        return torch.empty((), dtype=torch.bool, device=device).expand(self._batch_shape)
+
+    def _rearranged(self, batch_shape: torch.Size, function: Callable[[Any, int], Any]) -> Self:
+        """`_map` over parts that are broadcast to the whole batch, which gets this shape."""
+        self._check_members_are_separate()
+        new = self._map(
+            lambda part, rank: function(container.broadcast(part, rank, self._batch_shape), rank)
+        )
+        new._batch_shape = batch_shape
+        return new
+
     def _map(self, function: Callable[[Any, int], Any]) -> Self:
         """A copy with `function(part, its event rank)` for each tensor or law that this holds."""
         new = self._copy()
@@ -108,6 +172,23 @@ class BaseDistribution(Distribution):
             )
         )
 
+    def _is_plain(self) -> bool:
+        parts = [getattr(self, name) for name in self._event_ranks]
+        return all(p._is_plain() if isinstance(p, BaseDistribution) else is_plain(p) for p in parts)
+
+
+def _join(function: Any, tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None) -> Any:
+    """The arguments have torch's names."""
+    function = torch.stack if function is torch.stack else torch.cat
+    if not isinstance(tensors[0], BaseDistribution):
+        return NotImplemented
+    return container.join(function, tensors, dim if axis is None else axis)
+
+
+collate_functions[BaseDistribution] = lambda batch, collate_fn_map: torch.stack(batch)
+
+_MOST_PRINTED = 24  # numbers, which fill about two lines
+
 
 class ManifoldDistribution(BaseDistribution):
     """A law on a manifold of finite volume."""
@@ -116,7 +197,8 @@ class ManifoldDistribution(BaseDistribution):
         self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
     ) -> None:
         # Not `super().__init__`, whose checks of values cannot be compiled or run on `meta`.
-        self._batch_shape = torch.Size(batch_shape)  # A ProvenanceTensor's shape is a tuple.
+        is_size = isinstance(batch_shape, torch.Size)  # A ProvenanceTensor's shape is a tuple.
+        self._batch_shape = batch_shape if is_size else torch.Size(batch_shape)
         self._event_shape = event_shape
         if validate_args is not None:
             self._validate_args = validate_args
@@ -179,6 +261,15 @@ class ManifoldDistribution(BaseDistribution):
     def _sample_dtype(self) -> torch.dtype:
         """Outside autocast."""
         raise NotImplementedError
+
+    def _printed(self, **event_shapes: Sequence[int]) -> str:
+        """A `repr` with the values of these parameters or, if there are many, their shapes."""
+        shown: dict[str, Any] = {
+            name: self._batch_shape + tuple(shape) for name, shape in event_shapes.items()
+        }
+        if self._is_plain() and 0 < sum(map(math.prod, shown.values())) <= _MOST_PRINTED:
+            shown = {name: _digits(getattr(self, name).tolist()) for name in shown}
+        return f"{type(self).__name__}({', '.join(f'{k}: {v}' for k, v in shown.items())})"
 
     def _for_drawing(self) -> Self:
         """Under autocast, the law in float32 at least: rounded samples would bias gradients."""
@@ -249,6 +340,10 @@ def without_gradients(draw: Callable[..., Tensor], *args: Any) -> Tensor:
         return stop_gradient(draw(*args))
 
 
+def _digits(values: float | list[Any]) -> str:
+    return f"[{', '.join(map(_digits, values))}]" if isinstance(values, list) else f"{values:.4g}"
+
+
 def _describe(law: Distribution) -> str:
     shape = tuple(law.event_shape)
     return f"dimension {shape[0]}" if len(shape) == 1 else f"matrices of shape {shape}"
@@ -261,7 +356,8 @@ class SphericalDistribution(ManifoldDistribution):
     has_rsample = True
 
     def __init__(self, batch_shape: torch.Size, dim: int, validate_args: bool | None) -> None:
-        super().__init__(batch_shape, torch.Size([operator.index(dim)]), validate_args)
+        event_shape = torch.Size((operator.index(dim),))
+        ManifoldDistribution.__init__(self, batch_shape, event_shape, validate_args)
 
     @property
     def dim(self) -> int:
@@ -286,6 +382,9 @@ class UniformDistribution(ManifoldDistribution):
 
     arg_constraints: ClassVar[dict[str, Constraint]] = {}  # type: ignore[misc]
     _stored = "dtype", "device"
+    # Plain attributes, in place of the base's properties.
+    dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
 
     def _place_on(self, dtype: torch.dtype | None, device: torch.device | str | int | None) -> None:
         self.dtype = torch.get_default_dtype() if dtype is None else dtype
@@ -294,7 +393,7 @@ class UniformDistribution(ManifoldDistribution):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """The distribution on another device or in another dtype, given as for `Tensor.to`."""
-        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        like = self._empty.to(*args, **kwargs)
         new = self._copy()
         new._place_on(like.dtype, like.device)
         return new
@@ -311,6 +410,23 @@ class UniformDistribution(ManifoldDistribution):
     @property
     def variance(self) -> Tensor:
         return self._filled(1 / self._event_shape[0])
+
+    @property
+    def _empty(self) -> Tensor:
+        """The tensor through which torch sees the dtype, the device and the batch shape."""
+        return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    @_empty.setter
+    def _empty(self, tensor: Any) -> None:
+        if isinstance(tensor, Tensor):
+            self.dtype, self.device = tensor.dtype, tensor.device
+
+    @classmethod
+    def _field_ranks(cls) -> dict[str, int]:
+        return {"_empty": 1, **cls._event_ranks}
+
+    def _settings(self) -> dict[str, Any]:
+        return {k: v for k, v in super()._settings().items() if k not in ("dtype", "device")}
 
     @property
     def _sample_dtype(self) -> torch.dtype:

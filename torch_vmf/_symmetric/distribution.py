@@ -1,5 +1,6 @@
 """The base classes of rotationally symmetric distributions."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -105,8 +106,7 @@ class DirectedDistribution(SymmetricDistribution):
             validation.check_parameters(name, vector, k, self._is_unit, self._is_signed)
 
     def __repr__(self) -> str:
-        shapes = f"loc: {self._batch_shape + self._event_shape}, concentration: {self._batch_shape}"
-        return f"{type(self).__name__}({shapes})"
+        return self._printed(loc=self._event_shape, concentration=())
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         law = self
@@ -165,6 +165,10 @@ class DirectedDistribution(SymmetricDistribution):
     @property
     def _dtype(self) -> torch.dtype:
         return result_dtype(self._vector.dtype, self._concentration.dtype)
+
+    @classmethod
+    def _in_one_form(cls, laws: Sequence[Self]) -> Sequence[Self]:
+        return cls._true_of_all("_is_unit", laws)
 
     def _axis(self) -> Tensor:
         return self._per_coordinate(normalized(self._vector))

@@ -57,6 +57,10 @@ empty_on_cpu: Callable[..., Tensor] = _find(
 )
 # Once the compiler is imported, this has a `config` with its `activation_memory_budget`.
 _functorch = _find("_functorch", None)
+# The registries that tell `vmap`, export and `default_collate` what a container holds.
+register_pytree_node = _find("utils._pytree.register_pytree_node", lambda *args, **kwargs: None)
+AttributeKey = _find("utils._pytree.GetAttrKey", str)
+collate_functions = _find("utils.data._utils.collate.default_collate_fn_map", {})
 
 
 def is_plain(*tensors: Tensor | None) -> bool:

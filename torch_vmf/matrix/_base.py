@@ -75,7 +75,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
         return cls(FitNatural.apply(mean, cls.support.name).to(result_dtype(x.dtype)))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(natural: {self._batch_shape + self._event_shape})"
+        return self._printed(natural=self._event_shape)
 
     @property
     def natural(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -71,7 +71,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         "concentration": independent(nonnegative, 1),
     }
     has_rsample = False
-    _event_ranks: ClassVar[dict[str, int]] = {"_logits": 1, "_laws": 1}
+    _event_ranks: ClassVar[dict[str, int]] = {"_laws": 1, "_logits": 1}
     _stored = ("_shared",)
     _component_law: ClassVar[type[VonMisesFisher]] = VonMisesFisher
     convergence: Convergence | None = None  # set by `fit`
@@ -153,7 +153,8 @@ class VonMisesFisherMixture(SphericalDistribution):
         return law
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(loc: {self._component_shape + self._event_shape})"
+        count = self._logits.shape[-1]
+        return self._printed(probs=(count,), loc=(count, self.dim), concentration=(count,))
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         new = self._map(lambda part, rank: part.to(*args, **kwargs))
@@ -245,6 +246,15 @@ class VonMisesFisherMixture(SphericalDistribution):
         )
         bic = self._parameter_count * counts.sum().log() - 2 * total
         return bic.to(result_dtype(self._dtype, points.dtype))
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._settings().items() if name != "convergence"}
+
+    @classmethod
+    def _in_one_form(cls, laws: Sequence[Self]) -> Sequence[Self]:
+        if len(counts := {law._logits.shape[-1] for law in laws}) > 1:
+            raise ValueError(f"mixtures of {sorted(counts)} components cannot be joined")
+        return cls._true_of_all("_shared", laws)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         validation.check_generator(generator, self._logits.device)
