@@ -23,6 +23,9 @@ def results(quick: bool) -> Iterator[Result]:
         methods = {"torch-vmf": tv.VonMisesFisher.fit, "SciPy": stats.vonmises_fisher.fit}
         pair = {name: partial(method, x) for name, method in methods.items()}
         yield Result("fit, float64", f"{len(x):,} x {dim}", median_seconds(pair, window))
+    x = tv.SphericalUniform(3).sample((10**6 // scale**2,))
+    pair = {"torch-vmf": partial(tv.uniformity_test, x), "summarize": partial(tv.summarize, x)}
+    yield Result("uniformity_test", f"{len(x):,} x 3", median_seconds(pair, window))
 
 
 def _points(rows: int, dim: int, dtype: torch.dtype) -> torch.Tensor:

@@ -14,15 +14,14 @@ import torch
 from direction_files import read_directions
 from matplotlib import cbook
 from matplotlib.figure import Figure
-from matplotlib.patches import Circle
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import normalize
 
 import torch_vmf as tv
+from torch_vmf.plot import sphere
 
 PARAMETERS = {tv.VonMisesFisher: 3, tv.Kent: 5, tv.Bingham: 5}  # free ones, in three dimensions
-SHARES = torch.tensor([0.99, 0.9, 0.5], dtype=torch.float64)
 METRES_PER_DEGREE = 111_200
 
 
@@ -41,43 +40,12 @@ def log_density(fit: Distribution, x: Tensor, folded: bool) -> Tensor:
     return torch.logaddexp(fit.log_prob(x), fit.log_prob(-x)) if folded else fit.log_prob(x)
 
 
-def view_from(x: Tensor, folded: bool) -> Tensor:
-    """A frame whose last column is the data's principal axis or mean direction."""
-    pole = torch.linalg.eigh(x.T @ x).eigenvectors[:, -1] if folded else tv.Kent.fit(x).frame[:, 0]
-    across = torch.linalg.svd(pole[None]).Vh[1]
-    return torch.stack([across, torch.linalg.cross(pole, across), pole], -1)
-
-
-def save_plot(
-    x: Tensor, fits: dict[str, Distribution], frame: Tensor, folded: bool, path: Path
-) -> None:
-    """Lambert's equal-area view of the sphere, from above the data's centre."""
-    local = x @ frame
-    points = local[:, :2] * (2 / (1 + local[:, 2:]).clamp(min=1e-12)).sqrt()
-    rim = math.sqrt(2) if folded else 2.0
-    reach = min(rim, 1.5 * points.norm(dim=-1).max().item())
-    steps = torch.linspace(-reach, reach, 200, dtype=x.dtype)
-    plane = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
-    square = plane.square().sum(-1, keepdim=True).clamp(max=4)
-    grid = normalize(torch.cat([plane * (1 - square / 4).sqrt(), 1 - square / 2], -1), dim=-1)
-
+def save_plot(x: Tensor, fits: dict[str, Distribution], folded: bool, path: Path) -> None:
     figure = Figure(figsize=(12, 4.4), layout="constrained")
+    is_compact = (x @ tv.summarize(x).mean_direction).min() > 0.5  # A globe hides its far side.
+    projection = "globe" if is_compact else "stereonet" if folded else "sky"
     for axes, (title, fit) in zip(figure.subplots(1, len(fits)), fits.items(), strict=True):
-        levels = log_density(fit, fit.sample((20000,)), folded).quantile(1 - SHARES)
-        heights = log_density(fit, grid @ frame.T, folded)
-        axes.plot(*points.T, ".", color="0.55", markersize=3)
-        heights = heights.masked_fill(square[..., 0] >= rim**2, math.nan)
-        lines = axes.contour(steps, steps, heights, levels, colors="C0", linestyles="solid")
-        axes.clabel(lines, fmt=dict(zip(lines.levels, map("{:.0%}".format, SHARES), strict=True)))
-        axes.add_patch(Circle((0, 0), rim, fill=False))
-        axes.set(
-            title=title,
-            aspect="equal",
-            xticks=[],
-            yticks=[],
-            xlim=(-reach, reach),
-            ylim=(-reach, reach),
-        )
+        sphere(fit, points=x, ax=axes, projection=projection, c="0.3").set_title(title)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
@@ -104,9 +72,8 @@ def main(arguments: list[str] | None = None) -> None:
     torch.manual_seed(0)
     try:
         x = terrain_normals() if args.file is None else read_directions(args.file, args.columns)
-        frame = view_from(x, args.axes)
         if args.axes:  # The distributions of directions get the end that is nearer the centre.
-            x = x * torch.where(x @ frame[:, 2:] < 0, -1, 1)
+            x = x * torch.where(x @ tv.summarize_axes(x).axis < 0, -1, 1)[:, None]
         fits = {kind: kind.fit(x) for kind in PARAMETERS}
     except (OSError, ValueError) as error:
         parser.error(str(error))
@@ -118,7 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
         bic = PARAMETERS[kind] * math.log(len(x)) - 2 * log_likelihood
         print(f"  {kind.__name__:15} log-likelihood {log_likelihood:9.2f}   BIC {bic:9.2f}")
         titled[f"{kind.__name__}, BIC {bic:.1f}"] = fit
-    save_plot(x, titled, frame, args.axes, args.output)
+    save_plot(x, titled, args.axes, args.output)
     print(f"Saved the contours to {args.output}")
 
 

@@ -16,6 +16,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize, sof
 from tqdm import trange
 
 import torch_vmf as tv
+from torch_vmf.plot import sphere
 
 PIXELS = 28 * 28
 
@@ -99,13 +100,12 @@ def train(model: VAE, intensities: Tensor, epochs: int) -> None:
 def save_picture(directions: Tensor, digits: Tensor, path: Path) -> None:
     """A map of the sphere. More than 3 coordinates are cut to the principal 3."""
     axes = torch.linalg.svd(directions, full_matrices=False).Vh[:3]
-    x, y, z = normalize(directions @ axes.T, dim=-1).T
+    points = normalize(directions @ axes.T, dim=-1)
     figure = Figure(figsize=(9, 4.4), layout="constrained")
-    world = figure.add_subplot(projection="hammer")
-    points = world.scatter(y.atan2(x), z.asin(), c=digits, cmap="tab10", vmin=-0.5, vmax=9.5, s=9)
-    world.set(title="The latent sphere", xticklabels=[], yticklabels=[])
-    world.grid(alpha=0.3)
-    figure.colorbar(points, ticks=range(10), label="held-out digit", shrink=0.8)
+    world = figure.add_subplot(title="The latent sphere")
+    style = {"c": digits, "cmap": "tab10", "vmin": -0.5, "vmax": 9.5, "s": 14}
+    sphere(points=points, ax=world, projection="sky", labels=False, **style)
+    figure.colorbar(world.collections[-1], ticks=range(10), label="held-out digit", shrink=0.8)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

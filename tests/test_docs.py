@@ -57,7 +57,7 @@ def test_pages_pass_mypy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".special", ".constraints", ".matrix.constraints", ".pyro", ".sklearn"]
+    "module", ["", ".special", ".constraints", ".matrix.constraints", ".plot", ".pyro", ".sklearn"]
 )
 def test_every_public_name_is_listed(module):
     module = importlib.import_module("torch_vmf" + module)

@@ -9,7 +9,7 @@ from ._backends.choice import use_backend
 from .bingham import Bingham
 from .divergences import bhattacharyya_distance, log_expected_likelihood
 from .dot_product import dot_product_laws
-from .estimation import summarize
+from .estimation import compare_means, summarize, summarize_axes, uniformity_test
 from .kent import Kent
 from .matrix.fisher_so3 import MatrixFisherSO3
 from .matrix.uniform import StiefelUniform
@@ -34,10 +34,13 @@ __all__ = [
     "VonMisesFisherMixture",
     "Watson",
     "bhattacharyya_distance",
+    "compare_means",
     "constraints",
     "dot_product_laws",
     "log_expected_likelihood",
     "special",
     "summarize",
+    "summarize_axes",
+    "uniformity_test",
     "use_backend",
 ]

@@ -62,7 +62,7 @@ def fit_axis(x: Points, weights: ArrayLike | None, shape: Shape) -> tuple[Tensor
     dim = x.shape[-1]
     if len(x) < dim and shape != "bipolar":
         raise ValueError(_ONE_PLANE)
-    matrix, values, axes = _principal_axes(x, weights)
+    matrix, values, axes = principal_axes(x, weights)
     top, last = values[..., -1], values[..., 0]
     if shape != "girdle":
         refuse(1 - top < (dim - 1) * _LEAST_SPREAD, _ONE_AXIS)
@@ -77,13 +77,21 @@ def fit_axis(x: Points, weights: ArrayLike | None, shape: Shape) -> tuple[Tensor
         is_girdle = term("kl", negative, dim, family="watson") > term("kl", k, dim, family="watson")
         axis, k = normal.where(is_girdle[..., None], axis), negative.where(is_girdle, k)
 
-    axis = axis * axis.gather(-1, axis.abs().argmax(-1, keepdim=True)).sign()
+    axis = signed(axis)
     source, message = matrix[..., 0, :1], FitNatural.no_derivative
     return forbid_derivative(axis, source, message), forbid_derivative(k, source[..., 0], message)
 
 
-def _principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor, Tensor]:
-    """A matrix, its ascending eigenvalues and their axes. Fewer than d points give one axis."""
+def signed(axis: Tensor) -> Tensor:
+    """The end of an axis whose largest coordinate is positive."""
+    return axis * axis.gather(-1, axis.abs().argmax(-1, keepdim=True)).sign()
+
+
+def principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor, Tensor]:
+    """A matrix, its ascending eigenvalues and their axes.
+
+    Fewer than d points give one axis each, whose length is the root of its eigenvalue.
+    """
     count, dim = len(x), x.shape[-1]
     made_dense = count * dim if count < dim and isinstance(x, SparseRows) else 0
     if max(min(count, dim) ** 2, made_dense) > _LARGEST_MATRIX**2:
@@ -97,9 +105,9 @@ def _principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tenso
         return scatter, values, axes
     shares = weight_shares(weights, x, event_rank=1)
     rows = (shares.sqrt() * with_rank(unit(x[0:count].to_dense()), shares.dim())).movedim(0, -2)
-    gram = rows @ rows.mT  # It is smaller than the scatter matrix, and has its top eigenvalue.
+    gram = rows @ rows.mT  # It is smaller than the scatter matrix, and has its eigenvalues.
     values, vectors = in_float64(torch.linalg.eigh, gram)
-    return gram, values, stop_gradient(rows).mT @ vectors[..., -1:]
+    return gram, values, stop_gradient(rows).mT @ vectors
 
 
 def _concentration(target: Tensor, dim: int) -> Tensor:

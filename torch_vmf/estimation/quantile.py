@@ -1,4 +1,4 @@
-"""Quantiles of Fisher's F distribution, from the regularised incomplete beta function I_x(a, b).
+"""Fisher's F distribution, from the regularised incomplete beta function I_x(a, b).
 
 It takes the log-odds of x, so that x and 1 - x both keep their digits, and works in logs, so that
 no tail underflows. It reads values to know when to stop, and is not meant to be differentiated.
@@ -28,6 +28,13 @@ def f_quantile(level: float, numerator: Tensor, denominator: Tensor) -> Tensor:
     a, b = pairs.T
     log_odds = _lower_quantile(level, a, b) if level < 0.5 else -_lower_quantile(1 - level, b, a)
     return (log_odds.exp() * b / a)[members].view(denominator.shape).to(denominator)
+
+
+def f_survival(ratio: Tensor, numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The probability of exceeding `ratio`, at these degrees of freedom."""
+    f, a, b = (part.cpu().double() for part in (ratio, numerator / 2, denominator / 2))
+    log_odds = torch.log(b / a) - f.clamp(min=_LEAST).log()
+    return log_incomplete_beta(b, a, log_odds).exp().to(ratio)
 
 
 def _lower_quantile(level: float, a: Tensor, b: Tensor) -> Tensor:

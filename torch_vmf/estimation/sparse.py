@@ -82,3 +82,13 @@ class SparseRows:
             first, last = columns.aminmax()
             if first < 0 or last >= self.width:
                 raise ValueError("x is a damaged sparse matrix: a column index is out of range")
+
+
+def without_empty_columns(*parts: SparseRows) -> tuple[Tensor, list[SparseRows]]:
+    """The columns that any part uses, and the parts in those, with one more that stays empty."""
+    entries = [part.columns[: part.offsets[-1]] for part in parts]
+    used, columns = torch.cat(entries).unique(return_inverse=True)
+    return used.long(), [
+        SparseRows(part.offsets, own, part.values[: len(own)], len(used) + 1)
+        for part, own in zip(parts, columns.split(list(map(len, entries))), strict=True)
+    ]

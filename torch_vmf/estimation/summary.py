@@ -1,24 +1,23 @@
-"""Summary statistics, confidence cones and the test of uniformity.
-
-A cone depends on the number of directions in which the sample scatters about its mean.
-With tangent covariance S, the mean's squared error is nearly a multiple of chi-square with
-(tr S)^2 / tr(S^2) degrees of freedom (Box, 1954). That is d - 1 for isotropic scatter, and far
-less for text embeddings.
-"""
+"""Summary statistics and confidence cones, of directions and of axes."""
 
 import math
 import numbers
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core.gradients import limit_derivatives
-from .._tensors.geometry import unit, with_rank
-from .data import ArrayLike, Points, chunk_rows, read_shard
+from .._tensors.geometry import across, dot, unit, with_rank
+from .._tensors.precision import result_dtype
+from .axis import principal_axes, signed, weight_shares
+from .data import ArrayLike, Points, as_points, chunks, read_shard
+from .degrees import degrees_of, scatter_degrees, subsamples
 from .quantile import f_quantile
 from .ranks import Ranks
 from .resultant import Resultant, resultant
-from .sparse import SparseRows
+from .sparse import SparseRows, without_empty_columns
+from .uniformity import bingham_test
 
 _NO_DERIVATIVE = "the default cone has no derivative in the weights: detach them"
 _UNEVEN = "the default cone of points that scatter unequally has no derivative: detach x"
@@ -32,7 +31,7 @@ class Summary:
 
     def __repr__(self) -> str:
         names = "mean_direction", "mean_resultant_length", "standard_error", "uniformity_pvalue"
-        return "Summary(\n" + "".join(f"    {n}={getattr(self, n)},\n" for n in names) + ")"
+        return _listing(self, names)
 
     @property
     def mean_direction(self) -> Tensor:
@@ -72,8 +71,7 @@ class Summary:
                 estimated, as Student's interval does, and for its being unequal in different
                 directions. The textbook cone is too narrow in both cases.
         """
-        if not isinstance(level, numbers.Real) or not 0 < level < 1:
-            raise ValueError(f"level must be a number between 0 and 1, but is {level!r}")
+        _check_level(level)
         direction, length, gap, sine_square, size = self._sample
         tangents = torch.full_like(size, direction.shape[-1] - 1)
         if asymptotic:
@@ -109,92 +107,125 @@ def summarize(x: ArrayLike, weights: ArrayLike | None = None) -> Summary:
     return Summary(sample, scatter_degrees(shard.x, shard.weights, sample), shard.dtype)
 
 
+class _AxisError(NamedTuple):
+    """Variances of one point's influence."""
+
+    turn: Tensor  # on the axis, summed over the directions in which it can turn
+    gap: Tensor  # on the gap between the top two eigenvalues, relative to that gap
+    degrees: Tensor  # of freedom, of the turn
+
+
+class AxialSummary:
+    """What `summarize_axes` returns. Each statistic has the sample's batch shape.
+
+    Attributes:
+        axis: the top eigenvector of the scatter matrix E[xx'], signed so that its largest
+            coordinate is positive.
+        eigenvalues: all d of that matrix, largest first. They sum to 1.
+        uniformity_pvalue: Bingham's test, of whether those eigenvalues are equal.
+    """
+
+    def __init__(
+        self, axis: Tensor, eigenvalues: Tensor, error: _AxisError, size: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.axis, self.eigenvalues = axis.to(dtype), eigenvalues.to(dtype)
+        test = bingham_test(eigenvalues.square().sum(-1), size, axis.shape[-1])
+        self.uniformity_pvalue = test.pvalue.to(dtype)
+        self._error, self._size = error, size
+
+    def __repr__(self) -> str:
+        return _listing(self, ("axis", "eigenvalues", "uniformity_pvalue"))
+
+    def cone(self, level: float = 0.95) -> Tensor:
+        """The half-angle, in radians, of a confidence cone about `axis`.
+
+        It is pi / 2, which holds every axis, where the data fix none or are a single point.
+
+        Args:
+            level: how often the cone is to hold the true axis.
+        """
+        _check_level(level)
+        turn, gap, degrees = self._error
+        count = (self._size - 1).masked_fill(self._size <= 1, 1)
+        reach = f_quantile(float(level), degrees, degrees * count) / count
+        sine = 2 * (reach * turn).sqrt()  # of twice the angle, as for any eigenvector
+        # If the gap's error reaches zero, the second axis could be the first.
+        fixed = (sine < 1) & (reach * gap < 1) & (self._size > 1)
+        return torch.where(fixed, sine.asin() / 2, math.pi / 2).to(self.axis.dtype)
+
+
+@torch.no_grad()
+def summarize_axes(x: ArrayLike, weights: ArrayLike | None = None) -> AxialSummary:
+    """The principal axis of unit vectors, its confidence cone, and a test of uniformity.
+
+    Here x and -x are the same observation. The results have no gradient.
+
+    Args:
+        x: unit vectors of shape (n, ..., d), in any form that `summarize` takes.
+        weights: relative weights of shape (n, ...), as for `summarize`.
+
+    Example:
+        >>> x = torch.tensor([[0.6, 0.8], [-0.8, -0.6], [0.28, 0.96], [-0.6, -0.8]])
+        >>> summary = summarize_axes(x)
+        >>> summary.axis, summary.cone().rad2deg().round()
+        (tensor([0.5864, 0.8100]), tensor(30.))
+    """
+    points = as_points(x)
+    dim, columns = points.shape[-1], None
+    if isinstance(points, SparseRows):
+        columns, (points,) = without_empty_columns(points)
+    shares = weight_shares(weights, points, event_rank=1)[..., 0]
+    _, values, axes = principal_axes(points, weights)
+    values, axis = values.clamp(min=0), signed(unit(axes[..., -1]))
+    size = (1 / shares.square().sum(0)).expand(axis.shape[:-1])
+    error = _error_of_axis(points, shares, size, values, axes, dim)
+    if columns is not None:
+        axis = axis.new_zeros((*axis.shape[:-1], dim)).index_copy(-1, columns, axis[..., :-1])
+    eigenvalues = torch.nn.functional.pad(values.flip(-1), (0, dim - values.shape[-1]))
+    return AxialSummary(axis, eigenvalues, error, size, result_dtype(points.dtype))
+
+
+_SHORTEST_AXIS = 1e-9  # Few points give axes as long as their spread, and rounding gives others.
+
+
+def _error_of_axis(
+    x: Points, shares: Tensor, size: Tensor, values: Tensor, axes: Tensor, dim: int
+) -> _AxisError:
+    """To first order, x turns the top axis v towards axis j by (x . v) (x . v_j) / (l - l_j)."""
+    top, others = unit(axes.mT[..., -1:, :]), axes.mT[..., :-1, :]
+    others = others / others.norm(dim=-1, keepdim=True).clamp(min=_SHORTEST_AXIS)
+    gaps = values[..., -1:] - values[..., :-1]
+    gaps = gaps.clamp(min=torch.finfo(gaps.dtype).eps)
+    vectors = torch.cat([top, across(others, top)], -2)
+
+    def turns(cosines: Tensor, gaps: Tensor) -> Tensor:
+        return cosines[..., :1] * cosines[..., 1:] / gaps
+
+    turn, gap = torch.zeros_like(size), torch.zeros_like(size)
+    for rows, chunk in chunks(x, scratch=size.numel() * x.shape[-1]):
+        points = with_rank(unit(chunk.to_dense()), shares.dim() + 1)
+        cosines = dot(points[..., None, :], vectors)
+        turn += (shares[rows] * turns(cosines, gaps).square().sum(-1)).sum(0)
+        widening = (cosines[..., :1] ** 2 - cosines[..., -1:] ** 2) / gaps[..., -1:] - 1
+        gap += (shares[rows] * widening.square().sum(-1)).sum(0)
+    degrees = size.new_full(size.shape, dim - 1)
+    if dim > 2 and len(x) >= 3:
+        for members, some, [(points, chosen)] in subsamples([(x, shares, size)], vectors):
+            influences = turns(points @ some.mT, gaps.reshape(size.numel(), 1, -1)[members])
+            degrees.view(-1)[members] = degrees_of(influences, chosen, dim - 1)
+    return _AxisError(turn, gap, degrees)
+
+
+def _listing(summary: object, names: tuple[str, ...]) -> str:
+    lines = "".join(f"    {name}={getattr(summary, name)},\n" for name in names)
+    return f"{type(summary).__name__}(\n{lines})"
+
+
+def _check_level(level: float) -> None:
+    if not isinstance(level, numbers.Real) or not 0 < level < 1:
+        raise ValueError(f"level must be a number between 0 and 1, but is {level!r}")
+
+
 def _root(square: Tensor) -> Tensor:
     """The square root, with gradient 0 at 0: NaN there would spread to the rest of a batch."""
     return square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)
-
-
-_MOST_ROWS = 256  # They give the degrees to about a tenth, and a cone hardly feels that.
-_LOG_FALSE_ALARMS = -5  # The test's bound is loose: it errs about once in a thousand samples.
-# In simulations, the test missed unequal scatter in up to this many points so often that 95% cones
-# covered less than 91%.
-_FEW_POINTS = 12
-# From n such points, the estimate less 1 is lowered by this over n - 1 of itself. That lifted the
-# worst simulated coverage, of three points with a spectrum like that of embeddings, above 90%.
-_MARGIN = 1.35
-
-
-def scatter_degrees(x: Points, weights: Tensor, sample: Resultant) -> Tensor:
-    """The cone's degrees of freedom, which are not differentiated.
-
-    They are Box's where isotropy is clearly rejected, and d - 1 where it is not. Few points cannot
-    reject it, so theirs are a cautious estimate. That is a whole number, so that it stays constant
-    when the points move a little.
-    """
-    direction, size = sample.direction.detach(), sample.size.detach()
-    batch, dim = direction.shape[:-1], direction.shape[-1]
-    degrees = direction.new_full(batch, dim - 1)
-    if dim == 2 or len(x) < 3 or not batch.numel():
-        return degrees
-    rows, chosen = _subsample(with_rank(weights.detach(), len(batch) + 1), size)
-    rows, chosen = (t.expand(-1, *batch).reshape(len(t), -1).T for t in (rows, chosen))
-    x, axes = x.detach(), direction.reshape(-1, 1, dim)
-    members = torch.arange(len(rows), device=x.device)
-    for some in members.split(chunk_rows(x.device, rows.shape[1], dim)):
-        points, axis = _gather(x, rows[some], some, batch, axes[some])
-        points = unit(points)
-        tangents = points - (points @ axis.mT) * axis
-        degrees.view(-1)[some] = _degrees(tangents, chosen[some].to(tangents), dim - 1)
-    return degrees.masked_fill(sample.gap == 0, dim - 1)
-
-
-def _subsample(weights: Tensor, size: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows, and which of them count: a seeded draw by weight, so that those count equally."""
-    generator = torch.Generator().manual_seed(0)
-    levels = 1 - torch.rand(len(weights), generator=generator, device="cpu", dtype=torch.float64)
-    chances = weights * (size / weights.sum(0))
-    odds = chances / with_rank(levels.to(weights), weights.dim())
-    odds, rows = odds.topk(min(len(weights), _MOST_ROWS), dim=0)
-    return rows, odds >= 1
-
-
-def _gather(
-    x: Points, rows: Tensor, members: Tensor, batch: torch.Size, axes: Tensor
-) -> tuple[Tensor, Tensor]:
-    """These rows (members, rows) of some members of the batch, and their axes in the same basis."""
-    if isinstance(x, SparseRows):  # One coordinate stands for all the columns that are empty.
-        part = x[rows.flatten()]
-        used, columns = part.columns.unique(return_inverse=True)
-        points = SparseRows(part.offsets, columns, part.values, len(used) + 1).to_dense()
-        rest = axes.index_fill(-1, used.long(), 0).norm(dim=-1, keepdim=True)
-        return points.unflatten(0, rows.shape), torch.cat([axes[..., used], rest], -1)
-    if not isinstance(x, Tensor):
-        needed, rows = rows.unique(return_inverse=True)
-        x = x[needed]
-    index = torch.unravel_index(members[:, None], batch) if batch else ()
-    return with_rank(x, len(batch) + 2).expand(-1, *batch, -1)[(rows, *index)], axes
-
-
-def _degrees(tangents: Tensor, chosen: Tensor, most: int) -> Tensor:
-    """Of samples (members, rows, d), in which the rows that are `chosen` count."""
-    n = chosen.sum(-1)
-    mean = (chosen / n[:, None])[:, None] @ tangents
-    y = (tangents - mean).mul_(chosen[..., None])
-    gram = y @ y.mT if y.shape[1] < y.shape[2] else y.mT @ y
-    squares = torch.linalg.vector_norm(y, dim=-1).square()
-    total = squares.sum(-1).square()
-    pairs, selves = gram.square_().sum((1, 2)) / total, squares.square().sum(-1) / total
-
-    # Himeno and Yamada's (2014) unbiased estimates of tr(S^2) and (tr S)^2, less a common factor.
-    trace_of_square = (n - 1) * (n - 2) * pairs + 1 - n * (n - 1) * selves
-    square_of_trace = 2 * pairs + n * (n - 3) + 1 - n * (n - 1) * selves
-    estimate = square_of_trace / trace_of_square
-    # John's test. Under isotropy this is a centred chi-square; the bound is Laurent and Massart's.
-    excess = (most / estimate - 1) * (n * (n - 3)).sqrt() * most / 2
-    bound = math.sqrt(-2 * (most - 1) * (most + 2) * _LOG_FALSE_ALARMS) - 2 * _LOG_FALSE_ALARMS
-    degrees = torch.where((n >= 4) & (excess > bound), estimate.clamp(min=1), most)
-
-    # The same ratio from the estimates that are unbiased for normal scatter, which need only three.
-    estimate = (n - 2 * pairs) / ((n - 1) * pairs - 1).clamp(min=0)
-    cautious = (1 + (estimate - 1) * (1 - _MARGIN / (n - 1))).round()
-    return torch.where((n >= 3) & (n <= _FEW_POINTS), cautious.fmin(degrees), degrees)
