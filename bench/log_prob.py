@@ -22,6 +22,8 @@ def results(quick: bool) -> Iterator[Result]:
         yield _divergences(first, second, 384, window)
     for dim in (300,) if quick else (64, 300, 768):
         yield _vocabulary(500 if quick else 50000, 32, dim, window)
+    for batch, dim in [(16, 128)] if quick else [(256, 512), (512, 128)]:
+        yield _classifier(batch, 10**4, dim, window)
 
 
 def _laws(count: int, dim: int) -> tv.VonMisesFisher:
@@ -62,3 +64,20 @@ def _vocabulary(words: int, count: int, dim: int, window: float) -> Result:
     }
     case = f"{words} x {count} x {dim}"
     return Result("pairwise log_prob, from_natural", case, median_seconds(functions, window))
+
+
+def _classifier(batch: int, classes: int, dim: int, window: float) -> Result:
+    """Forward and backward under bfloat16 autocast, with float32 parameters."""
+    x, weight = normalize(torch.randn(batch, dim), dim=-1).bfloat16(), torch.randn(classes, dim)
+    k, grad = 20 + torch.rand(classes), torch.randn(batch, classes)
+    leaves = [tensor.requires_grad_() for tensor in (x, weight, k)]
+    scores = {
+        "torch-vmf": lambda: tv.VonMisesFisher.from_direction(weight, k).log_prob(x[:, None]),
+        "product": lambda: (
+            k * (x @ normalize(weight, dim=-1).T) + tv.special.log_normalizing_constant(dim, k)
+        ),
+    }
+    step = lambda score: torch.autograd.grad(torch.autocast("cpu")(score)(), leaves, grad)
+    functions = {name: partial(step, score) for name, score in scores.items()}
+    case = f"{batch} x {classes} x {dim}"
+    return Result("a classifier under autocast", case, median_seconds(functions, window))

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_vmf as tv
 from torch_vmf._backends import choice as backends
+from torch_vmf._backends import replay
 from torch_vmf._backends.numba import compiler, launch
 from torch_vmf._symmetric import sample
 from torch_vmf._symmetric.first_step import compare_with_portable
@@ -31,6 +32,7 @@ SLOWER = "torch_vmf is using its slower portable back end"
 @pytest.fixture(autouse=True)
 def _nothing_is_remembered(monkeypatch):
     monkeypatch.setattr(backends, "_usable", {})
+    monkeypatch.setattr(replay, "_calls", {})
 
 
 def ratio(*shape):

@@ -10,7 +10,7 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._backends import choice
+from torch_vmf._backends import choice, replay
 from torch_vmf._backends.triton import launch, random
 from torch_vmf._backends.triton import rows as tiles
 from torch_vmf._core.rows import Length, Scale
@@ -57,6 +57,7 @@ def test_rows_beyond_32_bits_have_their_own_random_numbers():
 
 
 def forget_plans():
+    replay._calls.clear()
     for package in "_core.rows _symmetric.sample _symmetric.versine _backends.elementwise".split():
         for name, value in vars(importlib.import_module(f"torch_vmf.{package}_triton")).items():
             if name.startswith("_plan"):

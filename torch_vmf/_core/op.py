@@ -14,10 +14,12 @@ from typing import Annotated, Any, ClassVar, TypeAlias, dataclass_transform, get
 import torch
 from torch import Generator, Tensor, is_grad_enabled
 from torch.autograd import Function, forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 from .._backends.choice import chosen, use_backend
 from .._backends.onnx import trace
+from .._backends.replay import find_call
 from .._tensors.geometry import broadcast_shape, with_rank
 from .._tensors.precision import to_widest
 from .._tensors.torch_internals import (
@@ -49,7 +51,8 @@ FUNCTIONS: dict[str, type[Function]] = {}
 class Op:
     """One call of a function. Subclass it, declare the arguments as fields, and call `apply`.
 
-    Tensors come first, and may be optional. In a random op the last of them is `seed`, from
+    Tensors come first, and all but the first may be optional. Other arguments must be hashable.
+    In a random op the last of them is `seed`, from
     `new_seed`, and a generator comes next. Exported programs hold the class's keyword `name` and
     its fields, so neither changes without an entry in `_migrations`. A base class has no name.
 
@@ -75,6 +78,7 @@ class Op:
     _name: ClassVar[str]
     _is_random: ClassVar[bool]
     _apply_eagerly: ClassVar[Callable[..., Any]]
+    _forward: ClassVar[Callable[..., Any]]
     _tensors: ClassVar[int]
     _hides_outputs: ClassVar[bool]
 
@@ -106,13 +110,15 @@ class Op:
     @classmethod
     def apply(cls, *args: Any) -> Any:
         tensors = args[: cls._tensors]
-        if is_plain(*tensors):
+        if not is_dynamo_compiling() and (
+            call := find_call(cls._forward, tensors, args[cls._tensors :])
+        ):
             if is_grad_enabled():
                 for tensor in tensors:
                     if tensor is not None and tensor.requires_grad:
-                        return cls._apply_eagerly(*args)
-            outputs = cls(*args).forward()
-        elif torch.compiler.is_dynamo_compiling():
+                        return cls._apply_eagerly(*tensors, call)
+            outputs = call.run(tensors)
+        elif is_dynamo_compiling():
             from .dynamo import apply_opaquely
 
             outputs = apply_opaquely(cls._name, *args)
@@ -149,6 +155,7 @@ class Op:
         cls._hides_outputs = cls.pullback is not Op.pullback and cls.outputs != 1
         arguments = ", ".join(map("{} {}".format, types, declared))
         returns = f"({', '.join(['Tensor'] * cls.outputs)})" if cls.outputs else "Tensor[]"
+        cls._forward = lambda tensors, constants: cls(*tensors, *constants).forward()
         eager, general = _functions(cls)
         cls.registered = _register(cls, f"({arguments}) -> {returns}", general)
         cls._apply_eagerly, FUNCTIONS[name] = plain_apply(eager), general
@@ -230,14 +237,18 @@ def _register(op: type[Op], schema: str, general: type[Function]) -> Any:
     name, tags = op._name, [torch.Tag.nondeterministic_seeded] * op._is_random
     _library.define(name + schema, tags=tags + [torch.Tag.cudagraph_unsafe] * op.waits)
     registered = getattr(torch.ops.torch_vmf, name).default
+    has_lists = "int[]" in schema
 
     def autograd_kernel(*args: Any) -> Any:
-        for tensor in args[: op._tensors]:
-            if tensor is not None and (
-                (tensor.requires_grad and is_grad_enabled())
-                or forward_ad.unpack_dual(tensor).tangent is not None
-            ):
-                return general.apply(*args)
+        tensors, constants = args[: op._tensors], args[op._tensors :]
+        if is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+            return general.apply(*args)
+        if has_lists:
+            constants = tuple(tuple(c) if type(c) is list else c for c in constants)
+        if call := find_call(op._forward, tensors, constants):  # as when a compiled graph runs
+            return call.run(tensors)
+        if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+            return general.apply(*args)
         with below_autograd():
             return registered(*args)
 
@@ -261,35 +272,45 @@ def _functions(op: type[Op]) -> tuple[type[Function], type[Function]]:
     """The op as two autograd Functions: a cheap one, and one that transforms accept."""
     count, hides_outputs, first_kept = op._tensors, op._hides_outputs, int(not op.keeps_result)
 
-    def save(ctx: Any, args: tuple[Any, ...], output: Any) -> tuple[Tensor, ...]:
-        saved = args[:count] + (output if hides_outputs else (output,))[first_kept:]
-        ctx.constants, ctx.backend = args[count:], chosen.get()
+    def save(ctx: Any, tensors: tuple, constants: tuple, output: Any) -> tuple[Tensor, ...]:
+        saved = tensors + (output if hides_outputs else (output,))[first_kept:]
+        ctx.constants, ctx.backend = constants, chosen.get()
         ctx.save_for_backward(*saved)
         return saved
 
     def eager_forward(ctx: Any, *args: Any) -> Any:
-        output = op(*args).forward()
-        save(ctx, args, output)
+        tensors, call = args[:count], args[count]
+        output = call.run(tensors)
+        save(ctx, tensors, call.constants, output)
         return output[0] if hides_outputs else output
+
+    def pull_back(tensors: tuple, given: tuple, method: str = "fused_pullback") -> Gradients:
+        (grad, *saved), (needs, constants) = tensors, given
+        grads = getattr(op(*saved[:count], *constants), method)(grad, needs, *saved[count:])
+        return *grads, *[None] * (len(needs) - len(grads))
 
     def backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> Any:
         if ctx.backend != chosen.get():
             with use_backend(ctx.backend):
                 return backward(ctx, grad, *others)
-        needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+        needs = ctx.needs_input_grad
         if grad is None:
             if hides_outputs or all(other is None for other in others):
                 return (None,) * len(needs)
             raise NotImplementedError(op.no_derivative)
         if grad.layout is not torch.strided:
             grad = grad.to_dense()
-        general = is_grad_enabled() or is_under_transform(grad)
-        call = op(*saved[:count], *ctx.constants)
-        grads = (call.pullback if general else call.fused_pullback)(grad, needs, *saved[count:])
-        return *grads, *[None] * (len(needs) - len(grads))
+        tensors, given = (grad, *ctx.saved_tensors), (needs, ctx.constants)
+        if is_grad_enabled():
+            return pull_back(tensors, given, "pullback")
+        if call := find_call(pull_back, tensors, given):
+            return call.run(tensors)
+        return pull_back(
+            tensors, given, "pullback" if is_under_transform(grad) else "fused_pullback"
+        )
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_forward(*save(ctx, inputs, output))
+        ctx.save_for_forward(*save(ctx, inputs[:count], inputs[count:], output))
         ctx.set_materialize_grads(False)
         result, *hidden = output if isinstance(output, tuple) else (output,)
         if hides_outputs:

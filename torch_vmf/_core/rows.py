@@ -112,3 +112,14 @@ def coordinate_variance(vector: Tensor, along: Tensor, across: Tensor) -> Tensor
     others = torch.where(dominant, squares.masked_fill(dominant, 0).sum(-1, True), 1 - squares)
     variance = across.unsqueeze(-1) * others + along.unsqueeze(-1) * squares
     return variance.to(vector.dtype).contiguous()
+
+
+@with_kernels("numba")
+def in_ranges(
+    vector: Tensor, scalars: Tensor | None, lengths: tuple[float, float], is_signed: bool
+) -> bool:
+    """Whether a kernel has found all lengths in their range, and all scalars finite.
+
+    Unless `is_signed`, none may be negative. Plain torch leaves the question open.
+    """
+    return False

@@ -1,6 +1,7 @@
 """Lengths and directions in Numba."""
 
 import math
+import sys
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from .._backends.numba.compiler import summing
 from .._backends.numba.lanes import LANES
 from .._backends.numba.launch import Allocate, Kernel, Launch, allocator
-from .._backends.numba.memory import Pointer, advance, narrowed, stack, widened
+from .._backends.numba.memory import BLOCK, Pointer, advance, narrowed, stack, widened
 from .._backends.numba.rows import (
     RowGroup,
     clear,
@@ -31,6 +32,7 @@ from .._backends.numba.rows import (
 )
 from .._backends.operands import Form, batch_of, cached_plan, dense, form, joint_batch
 from .._backends.primitives import Real, absolute, like, sqrt, where
+from .._backends.tables import Table
 from .._tensors.geometry import largest_entries
 
 
@@ -53,6 +55,27 @@ def coordinate_variance(vector: Tensor, along: Tensor, across: Tensor) -> Tensor
     return _map_rows(_coordinate_variance, 0, dense(vector), along, across)
 
 
+def in_ranges(
+    vector: Tensor, scalars: Tensor | None, lengths: tuple[float, float], is_signed: bool
+) -> bool:
+    vector = dense(vector)
+    if scalars is None:
+        return not _plan_ranges(form(vector), None, lengths, True)(vector, vector)
+    return not _plan_ranges(form(vector), form(scalars), lengths, is_signed)(vector, scalars)
+
+
+@cached_plan
+def _plan_ranges(
+    vector: Form, scalars: Form | None, lengths: tuple[float, float], is_signed: bool
+) -> Launch:
+    rows, dim, other = vector.shape[:-1], vector.shape[-1], scalars or vector
+    counts = rows.numel(), scalars.shape.numel() if scalars else 0
+    limits = Table([lengths[0] ** 2, lengths[1] ** 2, -sys.float_info.max if is_signed else 0])
+    constants = (row_layout(vector, rows), describe(other, other.shape)), counts, limits, dim
+    dtypes, choices = (vector.dtype, int), dim_choice(dim, counts[0])
+    return _in_ranges.plan(max(counts), dim / 4 + 1, dtypes, (*constants, group_size(dim)), choices)
+
+
 def _map_rows(kernel: Kernel, flag: int, vector: Tensor, *scalars: Tensor) -> Tensor:
     launch, allocate = _plan(kernel, flag, form(vector), *map(form, scalars))
     out = allocate()
@@ -69,7 +92,9 @@ def _plan(kernel: Kernel, flag: int, vector: Form, *scalars: Form) -> tuple[Laun
     dtypes = [result, vector.dtype, *[int] * len(scalars)]
     layouts = row_layout(vector, shape), *(describe(scalar, shape) for scalar in scalars)
     constants = layouts, dim, group_size(dim), flag
-    launch = kernel.plan(shape.numel(), dim / 4 + 2, dtypes, constants, dim_choice(dim))
+    launch = kernel.plan(
+        shape.numel(), dim / 4 + 2, dtypes, constants, dim_choice(dim, shape.numel())
+    )
     return launch, allocator((*shape, dim) if scalars else shape, result)
 
 
@@ -94,6 +119,38 @@ def _lengths(
         for i in range(group.count):
             out[first + i] = math.sqrt(sums.xx[i])
     return flags
+
+
+@Kernel
+def _in_ranges(
+    start: int,
+    stop: int,
+    layouts: tuple,
+    counts: tuple,
+    limits: Pointer,
+    dim: int,
+    size: int,
+    vector: Pointer,
+    scalars: int,
+) -> int:
+    every, sums, given, passed = (
+        new_rows_of(vector, layouts[0]),
+        new_gram(),
+        stack(np.float64, 1),
+        1,
+    )
+    for first in range(start, min(stop, counts[0]), size):
+        group = RowGroup(first, min(size, stop - first, counts[0] - first), dim, first == start)
+        x = select(every, group)
+        fill_gram(sums, x, x, x, group)
+        for i in range(group.count):
+            passed &= (sums.xx[i] >= limits[0]) & (sums.xx[i] <= limits[1])
+    for first in range(start, min(stop, counts[1]), BLOCK):
+        count = min(BLOCK, stop - first, counts[1] - first)
+        read_block(given, scalars, layouts[1], first, count)
+        for i in range(count):
+            passed &= (given[i] >= limits[2]) & (given[i] < np.inf)
+    return 1 - passed
 
 
 @Kernel

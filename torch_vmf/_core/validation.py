@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from .._backends.replay import find_call
 from .._tensors.geometry import broadcast_shape
 from .._tensors.precision import FLOAT_DTYPES, cast, result_dtype, widest_dtype
 from .._tensors.torch_internals import all_true, has_values, is_plain
 from ..constraints import sphere
-from .rows import Length
+from .rows import Length, in_ranges
 
 
 def as_dimension(dim: Any) -> int:
@@ -129,11 +131,31 @@ def refuse_column(
         )
 
 
+# Ranges of lengths that pass in every dtype.
+_UNIT_LENGTHS, _ANY_LENGTH, _NATURAL_LENGTHS = (0.99, 1.01), (1e-100, 1e100), (0.0, 1e38)
+
+
+def _surely_valid(
+    vectors: Tensor, k: Tensor | None, lengths: tuple[float, float], is_signed: bool = False
+) -> bool:
+    """A quick look, where there is a kernel for it. Torch's small ops take ten times as long."""
+    if is_dynamo_compiling() or not vectors.is_cpu:
+        return False
+    call = find_call(_passes, (vectors, k), (lengths, is_signed))
+    return call is not None and call.run((vectors, k)) is not None
+
+
+def _passes(tensors: Sequence[Tensor], limits: tuple) -> tuple | None:
+    """In the form that can be replayed: no outputs, or None."""
+    return () if in_ranges(tensors[0], tensors[1], *limits) else None
+
+
 def check_parameters(
     name: str, vectors: Tensor, concentration: Tensor, is_unit: bool, is_signed: bool = False
 ) -> None:
     """Waits for the device once, unless it has to explain a failure."""
-    if not has_values(vectors):
+    lengths = _UNIT_LENGTHS if is_unit else _ANY_LENGTH
+    if _surely_valid(vectors, concentration, lengths, is_signed) or not has_values(vectors):
         return
     vectors, k = vectors.detach(), concentration.detach()
     is_allowed = k.isfinite() if is_signed else k.clamp(0, torch.finfo(k.dtype).max) == k
@@ -151,7 +173,7 @@ def check_parameters(
 
 
 def check_natural(natural: Tensor) -> None:
-    if not has_values(natural):
+    if _surely_valid(natural, None, _NATURAL_LENGTHS) or not has_values(natural):
         return
     lengths, dtype = Length.apply(natural.detach()), result_dtype(natural.dtype)
     if not _all(fits := lengths <= torch.finfo(dtype).max):
@@ -161,7 +183,7 @@ def check_natural(natural: Tensor) -> None:
 
 
 def check_directions(name: str, vectors: Tensor) -> None:
-    if not has_values(vectors):
+    if _surely_valid(vectors, None, _UNIT_LENGTHS) or not has_values(vectors):
         return
     is_unit = sphere.check(vectors.detach())
     if not _all(is_unit):

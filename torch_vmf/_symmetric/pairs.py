@@ -129,12 +129,13 @@ class PairOp(Op):
         for (_, _, slope, pull), natural in zip(sides, naturals, strict=True):
             picks |= {pull} if needs[slope] else set()
             picks |= {slope} if needs[slope if natural else slope + 1] else set()
+        order = tuple(sorted(picks))
         rows: list[Tensor | None] = [None, None] * is_point
         for law, table in zip(laws, tables, strict=True):
             rows += [law.concentration(), table]
-        constants = self._name, first.shape[-1], self.gradient_dtype(versines), sorted(picks)
-        found = PairBackward.apply(grad, versines, *rows, *constants, [kind, *map(int, flags)])
-        parts, grads = dict(zip(sorted(picks), found, strict=True)), []
+        constants = self._name, first.shape[-1], self.gradient_dtype(versines), order
+        found = PairBackward.apply(grad, versines, *rows, *constants, (kind, *map(int, flags)))
+        parts, grads = dict(zip(order, found, strict=True)), []
         for (moved, fixed, slope, pull), natural in zip(sides, naturals, strict=True):
             given = parts.get(pull), parts.get(slope) if natural else None, moved, fixed, versines
             grads.append(VersineBackward.apply(*given, natural) if needs[slope] else None)

@@ -88,7 +88,7 @@ def _plan_draw(loc: Form, k: Form, outputs: int, family: str, natural: bool) -> 
         block * (dim + 8),
         (loc.dtype, real, loc.dtype, loc.dtype, int, torch.int64),
         (*constants, outputs, natural),
-        specialize(family, dim, real) + dim_choice(dim),
+        specialize(family, dim, real) + dim_choice(dim, shape.numel()),
     )
     return launch, allocator((*shape, dim), loc.dtype), allocator(shape, real)
 
@@ -106,7 +106,7 @@ def _plan_backward(
         dim / 3 + 30,
         (x.dtype, t.dtype, grad.dtype, x.dtype, loc.dtype, int, int),
         (layouts, *tables, dim, group_size(dim), *flags),
-        choices + dim_choice(dim),
+        choices + dim_choice(dim, shape.numel()),
     )
     return launch, allocator((*shape, dim), x.dtype), allocator(shape, t.dtype)
 

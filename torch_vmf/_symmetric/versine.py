@@ -104,12 +104,19 @@ def _resultant(
         total = contract(cast(pull, dtype).unsqueeze(-1), directions, moved.shape)
         return cast(Length(total).forward(), dtype), total
 
-    is_short = pull.numel() <= _MOST_FLOAT32_TERMS * moved.shape[:-1].numel()
-    if pull.dtype == torch.float32 and is_short and not rounds_products(pull) and _apart(versines):
-        length, total = total_in(pull.dtype)
-        if _apart(Versine(total, moved, pull.dtype).forward().nan_to_num_(1)):
-            return length, total
+    if pull.dtype == torch.float32 and not rounds_products(pull):
+        if has_half_precision(moved, fixed):
+            return total_in(pull.dtype)
+        if pull.numel() <= _MOST_FLOAT32_TERMS * moved.shape[:-1].numel() and _apart(versines):
+            length, total = total_in(pull.dtype)
+            if _apart(Versine(total, moved, pull.dtype).forward().nan_to_num_(1)):
+                return length, total
     return total_in(widest_dtype(pull.device))
+
+
+def has_half_precision(first: Tensor, second: Tensor) -> bool:
+    """Then rounding has turned the rows by far more than a float32 product errs."""
+    return first.itemsize == 2 or second.itemsize == 2
 
 
 def _apart(versines: Tensor | None) -> bool:

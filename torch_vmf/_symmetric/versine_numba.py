@@ -82,7 +82,9 @@ def _plan(first: Form, second: Form) -> tuple[Launch, Allocate] | None:
         return None
     layouts, dtypes = (row_layout(first, shape), row_layout(second, shape)), [first.dtype] * 3
     constants = *layouts, dim, group_size(dim), first.dtype == torch.float64
-    launch = _paired.plan(shape.numel(), dim / 4 + 2, dtypes, constants, dim_choice(dim))
+    launch = _paired.plan(
+        shape.numel(), dim / 4 + 2, dtypes, constants, dim_choice(dim, shape.numel())
+    )
     return launch, allocator(shape, first.dtype)
 
 
@@ -96,7 +98,7 @@ def _plan_backward(has_radial: bool, natural: bool, *forms: Form) -> tuple[Launc
         (dim, group_size(dim), has_radial, natural),
     )
     launch = _backward.plan(
-        shape.numel(), dim / 3 + 3, dtypes, (layouts, *constants), dim_choice(dim)
+        shape.numel(), dim / 3 + 3, dtypes, (layouts, *constants), dim_choice(dim, shape.numel())
     )
     return launch, allocator((*shape, dim), vectors[0].dtype)
 

@@ -25,12 +25,15 @@ from .._backends.triton.rows import (
     write,
     write_tile,
 )
+from .._core.rows import normalized
 from .._tensors.geometry import dot, is_pairwise, unit
-from .versine import factors, over_length
+from .._tensors.precision import cast, rounds_products
+from .versine import factors, has_half_precision, over_length
 
 # A float64 product's cosine is off by some 2^-52, which the concentration then multiplies. Up to
 # this size of cosine, that is less than what rounding the inputs does to a result of each dtype.
 _LARGEST_COSINE = {torch.float64: 0.75, torch.float32: 1 - 2.0**-20}
+_LARGEST_FLOAT32_COSINE = 0.9  # likewise, for a product in float32
 _PAIRS = 256
 
 
@@ -46,23 +49,33 @@ class Chord(NamedTuple):
 
 def compute_versines(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
     first, second = whole_rows(first), whole_rows(second)
-    launch, shape, pairwise = _plan(form(first), form(second), dtype)
+    in_float32 = (
+        dtype == torch.float32 and has_half_precision(first, second) and not rounds_products(first)
+    )
+    launch, shape, pairwise = _plan(form(first), form(second), dtype, in_float32)
     out = first.new_empty(shape, dtype=dtype)
     if pairwise:
-        launch(out, dot(unit(first.detach()), unit(second.detach())).contiguous(), first, second)
+        x, y = (
+            normalized(cast(v.detach(), dtype)) if in_float32 else unit(v.detach())
+            for v in (first, second)
+        )
+        launch(out, dot(x, y).contiguous(), first, second)
     else:
         launch(out, first, second)
     return out
 
 
 @cached_plan
-def _plan(first: Form, second: Form, dtype: torch.dtype) -> tuple[Launch, torch.Size, bool]:
+def _plan(
+    first: Form, second: Form, dtype: torch.dtype, in_float32: bool
+) -> tuple[Launch, torch.Size, bool]:
     shape, dim = joint_batch(batch_of(first), batch_of(second)), common_dim(first, second)
     total, layouts = shape.numel(), (row_layout(shape, first), row_layout(shape, second))
     tile = summing_tile(total, dim)
     if not is_pairwise(first.shape, second.shape):
         return _paired.plan(tile, total, *layouts, dim), shape, False
-    constants = _LARGEST_COSINE[dtype], min(tile.rows, _PAIRS), dim
+    largest = _LARGEST_FLOAT32_COSINE if in_float32 else _LARGEST_COSINE[dtype]
+    constants = largest, min(tile.rows, _PAIRS), dim
     return _from_cosines.plan(tile._replace(rows=_PAIRS), total, *layouts, *constants), shape, True
 
 

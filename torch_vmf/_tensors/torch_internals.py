@@ -61,6 +61,16 @@ _functorch = _find("_functorch", None)
 register_pytree_node = _find("utils._pytree.register_pytree_node", lambda *args, **kwargs: None)
 AttributeKey = _find("utils._pytree.GetAttrKey", str)
 collate_functions = _find("utils.data._utils.collate.default_collate_fn_map", {})
+# The compiler's check of tensors' types, dispatch keys, dtypes, devices, sizes and strides, which
+# is much quicker than reading them in Python. The stand-in matches none.
+_TensorGuards = _find(
+    "_C._dynamo.guards.TensorGuards", lambda *_, **__: SimpleNamespace(check=lambda *_: False)
+)
+
+
+def tensor_guards(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether other tensors differ from these in nothing but their memory."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_plain(*tensors: Tensor | None) -> bool:

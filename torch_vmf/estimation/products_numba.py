@@ -61,7 +61,7 @@ def sparse_combine(x: SparseRows, weights: Tensor) -> Tensor:
 def _plan(x: Form, weights: Form) -> tuple[Launch, tuple[int, ...]]:
     """Also the shape of the partial sums."""
     count, dim = x.shape
-    pieces, choices = math.ceil(count / _PIECE), dim_choice(dim)
+    pieces, choices = math.ceil(count / _PIECE), dim_choice(dim, count)
     layouts = row_layout(x, weights.shape), describe(weights, weights.shape)
     dtypes, constants = [*[torch.float64] * 2, x.dtype, int], (layouts, count, dim, group_size(dim))
     launch = _sum_directions.plan(pieces, _PIECE * (dim / 4 + 2), dtypes, constants, choices)

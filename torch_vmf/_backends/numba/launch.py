@@ -21,6 +21,7 @@ from torch import Tensor
 from ..._tensors.torch_internals import empty_on_cpu
 from ..binding import Binder, Choices, label
 from ..choice import compiling, reporting
+from ..replay import watching
 from ..tables import Series, Table
 from . import primitives
 from .compiler import compile_entry, inlined
@@ -89,6 +90,8 @@ class Kernel:
 
         # Holding the tensors keeps an interrupt from freeing them under a running thread.
         def launch(*tensors: Tensor, held: Any = (constants, held)) -> int:
+            if watcher := watching.get():
+                return watcher.launch(launch, tensors)
             packed = fixed + pack(*map(_address, tensors))
             if worthwhile < 2 or (threads := min(worthwhile, torch.get_num_threads())) < 2:
                 return run(0, items, packed)
@@ -169,16 +172,17 @@ def constant(values: Any) -> Tensor:
 def allocator(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Allocate:
     """A function that makes empty tensors, which are contiguous by default."""
     strides = strides or torch.empty(shape, device="meta").stride()
-    empty = functools.partial(empty_on_cpu, tuple(shape), tuple(strides), dtype)
-    if math.prod(shape) * dtype.itemsize < _HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return empty
+    layout = tuple(shape), tuple(strides), dtype
+    is_huge = math.prod(shape) * dtype.itemsize >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
 
     def allocate() -> Tensor:
-        """In huge pages, as NumPy's arrays are: faulting in small ones outlasts a kernel."""
-        tensor = empty()
-        start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
-        size = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
+        tensor = empty_on_cpu(*layout)
+        if watcher := watching.get():
+            watcher.allocated.append(tensor)
+        if is_huge:  # As in NumPy: faulting in small pages outlasts a kernel.
+            start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+            size = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
         return tensor
 
     return allocate

@@ -110,7 +110,7 @@ def write_block(values: Pointer, address: int, layout: Pointer, first: int, coun
 
 SHORT_DIM = 0  # Binding replaces this for short rows.
 
-LONGEST_SHORT_ROW = 8
+LONGEST_SHORT_ROW, _MANY_ROWS = 7, 2**14
 _CACHED = 2**11  # entries of each operand: a group is read twice, and should stay in the L1 cache
 _PIECE = 2**10  # Summing long rows in pieces keeps the sums right to rounding.
 
@@ -140,8 +140,10 @@ class Gram(NamedTuple):
     zz: Real
 
 
-def dim_choice(dim: int) -> Choices:
-    return (("SHORT_DIM", dim if dim <= LONGEST_SHORT_ROW else 0),)
+def dim_choice(dim: int, rows: int) -> Choices:
+    """A kernel of its own takes seconds to compile. From d = 4, only large batches gain by it."""
+    is_short = dim <= (LONGEST_SHORT_ROW if rows >= _MANY_ROWS else 3)
+    return (("SHORT_DIM", dim if is_short else 0),)
 
 
 def group_size(dim: int) -> int:

@@ -12,6 +12,7 @@ from triton.runtime import driver
 
 from ..binding import Binder, Choices
 from ..choice import KernelError, compiling, reporting
+from ..replay import watching
 from ..tables import Series
 from . import primitives
 
@@ -85,6 +86,8 @@ class Launch:
     def __call__(self, *tensors: Tensor) -> None:
         if not self._grid[0]:
             return
+        if watcher := watching.get():
+            return watcher.launch(self, tensors)
         args = ((tensors,) if self._takes_tuple else tensors) + self._rest
         if INTERPRETED.value:
             with np.errstate(all="ignore"):  # NumPy would warn of NaN in branches not taken.
