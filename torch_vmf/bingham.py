@@ -19,7 +19,7 @@ from ._tensors.geometry import dot, expanded
 from ._tensors.precision import cast, not_negative, result_dtype, to_widest
 from .estimation.axis import mean_and_scatter
 from .estimation.data import ArrayLike, as_points
-from .estimation.natural import FitNatural
+from .estimation.natural import fit_natural
 from .uniform import SphericalUniform
 from .watson import Watson
 
@@ -65,17 +65,22 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
             validation.check_finite("matrix", matrix)
 
     @classmethod
-    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
+    def fit(
+        cls, x: ArrayLike, weights: ArrayLike | None = None, *, validate_args: bool | None = None
+    ) -> Self:
         """The maximum-likelihood distribution, with a top eigenvalue of 0. It has no derivative.
 
         Args:
             x: unit vectors of shape (n, ..., d), which must span all d dimensions.
             weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
+            validate_args: whether to check the values. If not, a member of the batch that has no
+                estimate gets NaN.
         """
-        points = as_points(x)
+        checks = cls._validates(validate_args)
+        points = as_points(x, checks=checks)
         _check_dimension("x", points.shape[-1])
-        matrix = FitNatural.apply(mean_and_scatter(points, weights)[1], "axes")
-        return cls(cast(matrix, result_dtype(points.dtype)))
+        matrix = fit_natural(mean_and_scatter(points, weights, checks)[1], "axes", checks)
+        return cls(cast(matrix, result_dtype(points.dtype)), validate_args)
 
     def __repr__(self) -> str:
         return self._printed(matrix=(self.dim, self.dim))

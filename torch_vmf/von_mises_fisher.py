@@ -80,23 +80,33 @@ class VonMisesFisher(DirectedDistribution):
         x: ArrayLike,
         weights: ArrayLike | None = None,
         *,
+        labels: ArrayLike | None = None,
+        classes: int | None = None,
         bias_corrected: bool = False,
         group: Group = None,
+        validate_args: bool | None = None,
     ) -> Self:
         """The maximum-likelihood estimate.
 
         Args:
             x: unit vectors (n, ..., d): a tensor, an array, a DataFrame or a sparse matrix.
             weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
+            labels: each row's class, of shape (n,), counted from 0. The batch then has one
+                distribution for each class, on a new first axis.
+            classes: how many classes there are; by default the largest label plus 1.
             bias_corrected: whether to correct the concentration, which maximum likelihood
                 overstates when points are few for their dimension.
             group: a `torch.distributed` process group whose ranks each pass some of the rows.
+            validate_args: whether to check the values. If not, a member of the batch that has no
+                estimate gets NaN.
 
         Example:
             >>> VonMisesFisher.fit(torch.tensor([[0.6, 0.8], [0.8, 0.6]])).loc
             tensor([0.7071, 0.7071])
         """
-        return cls(*estimate_parameters(x, weights, bias_corrected, group))
+        checks = cls._validates(validate_args)
+        loc, k = estimate_parameters(x, weights, bias_corrected, group, labels, classes, checks)
+        return cls(loc, k, validate_args)
 
     @property
     def loc(self) -> Tensor:

@@ -62,7 +62,14 @@ class Watson(DirectedDistribution):
     _is_signed = True
 
     @classmethod
-    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, shape: Shape = None) -> Self:
+    def fit(
+        cls,
+        x: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        shape: Shape = None,
+        validate_args: bool | None = None,
+    ) -> Self:
         """The maximum-likelihood distribution. It has no derivative.
 
         Args:
@@ -70,10 +77,13 @@ class Watson(DirectedDistribution):
             weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
             shape: "bipolar" or "girdle" to fix the concentration's sign, or None for the likelier.
                 Only "bipolar" can fit points that do not span all d dimensions.
+            validate_args: whether to check the values. If not, a member of the batch that has no
+                estimate gets NaN.
         """
-        points = as_points(x)
-        (axis, k), dtype = fit_axis(points, weights, shape), result_dtype(points.dtype)
-        return cls(cast(axis, dtype), cast(k, dtype))
+        checks = cls._validates(validate_args)
+        points = as_points(x, checks=checks)
+        (axis, k), dtype = fit_axis(points, weights, shape, checks), result_dtype(points.dtype)
+        return cls(cast(axis, dtype), cast(k, dtype), validate_args)
 
     @property
     def mode(self) -> Tensor:

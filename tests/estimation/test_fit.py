@@ -1,5 +1,6 @@
 """`VonMisesFisher.fit`, and the checks of data that every estimate shares."""
 
+import functools
 import math
 
 import numpy as np
@@ -226,7 +227,7 @@ def weighted_fits():
         "VonMisesFisher": (fit, sample),
         "Watson": (tv.Watson.fit, sample),
         "Watson of few points": (
-            lambda *args: tv.Watson.fit(*args, shape="bipolar"),
+            functools.partial(tv.Watson.fit, shape="bipolar"),
             lambda *shape: sample(*shape, dim=16),
         ),
         "Bingham": (tv.Bingham.fit, sample),

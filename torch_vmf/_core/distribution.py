@@ -117,6 +117,10 @@ class BaseDistribution(Distribution):
         return new
 
     @classmethod
+    def _validates(cls, validate_args: bool | None) -> bool:
+        return cls._validate_args if validate_args is None else validate_args
+
+    @classmethod
     def _field_ranks(cls) -> dict[str, int]:
         """The attributes that torch sees, with their event ranks."""
         return cls._event_ranks

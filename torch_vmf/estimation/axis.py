@@ -1,43 +1,69 @@
 """The scatter matrix of weighted unit vectors, and the likeliest Watson distribution."""
 
+import math
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .._core.gradients import forbid_derivative
+from .._core.gradients import finite_rows, forbid_derivative, nan_unless
 from .._core.numerics import find_root
 from .._symmetric.normalizer import term, terms
 from .._tensors.geometry import broadcast_shape, unit, with_rank
 from .._tensors.precision import in_float64
 from .._tensors.stop_gradient import stop_gradient
-from .data import ArrayLike, Points, chunks, joint_batch, largest_weight, read_weights, refuse
+from .data import (
+    ArrayLike,
+    Points,
+    chunks,
+    joint_batch,
+    largest_weight,
+    read_weights,
+    refuse,
+    spoil,
+)
 from .natural import FitNatural
+from .products import Chunk
 from .ranks import Ranks
 from .sparse import SparseRows
 
 
-def weight_shares(weights: ArrayLike | None, x: Points, event_rank: int) -> Tensor:
+def weight_shares(
+    weights: ArrayLike | None, x: Points, event_rank: int, checks: bool = True
+) -> Tensor:
     """Weights that sum to 1 along the first axis, with every axis of the batch and of an event.
 
     They broadcast against `with_rank(x, shares.dim())`.
     """
-    given = read_weights(weights, x)
+    given = read_weights(weights, x, checks)
     batch = joint_batch(x, given, event_rank)
-    given = with_rank(given / largest_weight(given, Ranks()), len(batch) + 1)  # against overflow
+    given = given / largest_weight(given, Ranks(), checks)  # against overflow
+    given = with_rank(given, len(batch) + 1)
     return (given / given.sum(0))[(..., *[None] * event_rank)]
 
 
-def mean_and_scatter(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor]:
+def mean_and_scatter(
+    x: Points, weights: ArrayLike | None, checks: bool = True
+) -> tuple[Tensor, Tensor]:
     """E[x] and E[xx'] in the widest dtype, for points of shape (n, ..., d)."""
-    shares = weight_shares(weights, x, event_rank=1)
-    mean = scatter = shares.new_zeros(())
-    for rows, chunk in chunks(x, scratch=broadcast_shape(shares.shape[1:], x.shape[1:]).numel()):
-        points = with_rank(unit(chunk.to_dense()), shares.dim())
-        weighted = shares[rows] * points
+    shares = weight_shares(weights, x, 1, checks)
+    shape = broadcast_shape(shares.shape[1:], x.shape[1:])
+    mean = shares.new_full(shape, 0 if x.shape[0] else math.nan)
+    scatter = mean[..., None].expand(*shape, shape[-1])
+    for rows, chunk in chunks(x, scratch=shape.numel()):
+        points, of_points = _directions(chunk, shares[rows], checks)
+        weighted = of_points * points
         mean = mean + weighted.sum(0)
         scatter = scatter + weighted.movedim(0, -1) @ points.movedim(0, -2)
     return mean, scatter
+
+
+def _directions(x: Chunk, shares: Tensor, checks: bool) -> tuple[Tensor, Tensor]:
+    """Precise unit vectors of the shares' rank, and the shares, which take over any NaN."""
+    points = with_rank(unit(x.to_dense()), shares.dim())
+    if checks:
+        return points, shares
+    return points.nan_to_num(0), spoil(shares, ~points.sum(-1, keepdim=True).isnan())
 
 
 Shape: TypeAlias = Literal["bipolar", "girdle"] | None
@@ -55,21 +81,28 @@ _ONE_PLANE = (
 )
 
 
-def fit_axis(x: Points, weights: ArrayLike | None, shape: Shape) -> tuple[Tensor, Tensor]:
+def fit_axis(
+    x: Points, weights: ArrayLike | None, shape: Shape, checks: bool
+) -> tuple[Tensor, Tensor]:
     """The axis is the scatter matrix's top eigenvector for poles, and its last for a girdle."""
     if shape not in ("bipolar", "girdle", None):
         raise ValueError(f'shape must be "bipolar", "girdle" or None, but is {shape!r}')
     dim = x.shape[-1]
-    if len(x) < dim and shape != "bipolar":
-        raise ValueError(_ONE_PLANE)
-    matrix, values, axes = principal_axes(x, weights)
+    if len(x) < (1 if shape == "bipolar" else dim):
+        if checks:
+            raise ValueError(_ONE_PLANE)
+        k = read_weights(weights, x, checks)
+        k = k.new_full(joint_batch(x, k), math.nan)
+        return k[..., None].expand(*k.shape, dim), k
+    matrix, values, axes = principal_axes(x, weights, checks)
     top, last = values[..., -1], values[..., 0]
+    lacks = top.isnan()
     if shape != "girdle":
-        refuse(1 - top < (dim - 1) * _LEAST_SPREAD, _ONE_AXIS)
-        axis, k = unit(axes[..., -1]), _concentration(top, dim).clamp(min=0)
+        refuse(lacks := lacks | (1 - top < (dim - 1) * _LEAST_SPREAD), _ONE_AXIS, checks)
+        axis, k = unit(axes[..., -1]), _concentration(top, lacks, dim).clamp(min=0)
     if shape != "bipolar":
-        refuse(last < _LEAST_SPREAD, _ONE_PLANE)
-        normal, negative = axes[..., 0], _concentration(last, dim).clamp(max=0)
+        refuse(lacks := lacks | (last < _LEAST_SPREAD), _ONE_PLANE, checks)
+        normal, negative = axes[..., 0], _concentration(last, lacks, dim).clamp(max=0)
     if shape == "girdle":
         axis, k = normal, negative
     elif shape is None and dim > 2:  # On the circle, the two are the same distribution.
@@ -78,6 +111,7 @@ def fit_axis(x: Points, weights: ArrayLike | None, shape: Shape) -> tuple[Tensor
         axis, k = normal.where(is_girdle[..., None], axis), negative.where(is_girdle, k)
 
     axis = signed(axis)
+    axis, k = axis.masked_fill(lacks[..., None], math.nan), k.masked_fill(lacks, math.nan)
     source, message = matrix[..., 0, :1], FitNatural.no_derivative
     return forbid_derivative(axis, source, message), forbid_derivative(k, source[..., 0], message)
 
@@ -87,7 +121,9 @@ def signed(axis: Tensor) -> Tensor:
     return axis * axis.gather(-1, axis.abs().argmax(-1, keepdim=True)).sign()
 
 
-def principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor, Tensor]:
+def principal_axes(
+    x: Points, weights: ArrayLike | None, checks: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
     """A matrix, its ascending eigenvalues and their axes.
 
     Fewer than d points give one axis each, whose length is the root of its eigenvalue.
@@ -100,18 +136,26 @@ def principal_axes(x: Points, weights: ArrayLike | None) -> tuple[Tensor, Tensor
             f"of {_LARGEST_MATRIX} x {_LARGEST_MATRIX} entries"
         )
     if count >= dim:
-        scatter = mean_and_scatter(x, weights)[1]
-        values, axes = in_float64(torch.linalg.eigh, scatter)
+        scatter = mean_and_scatter(x, weights, checks)[1]
+        values, axes = _eigh(scatter)
         return scatter, values, axes
-    shares = weight_shares(weights, x, event_rank=1)
-    rows = (shares.sqrt() * with_rank(unit(x[0:count].to_dense()), shares.dim())).movedim(0, -2)
+    points, shares = _directions(x[0:count], weight_shares(weights, x, 1, checks), checks)
+    rows = (shares.sqrt() * points).movedim(0, -2)
     gram = rows @ rows.mT  # It is smaller than the scatter matrix, and has its eigenvalues.
-    values, vectors = in_float64(torch.linalg.eigh, gram)
+    values, vectors = _eigh(gram)
     return gram, values, stop_gradient(rows).mT @ vectors
 
 
-def _concentration(target: Tensor, dim: int) -> Tensor:
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix with NaN gets eigenvalues of NaN, where torch would raise."""
+    matrix, is_valid = finite_rows(matrix, 2)
+    values, vectors = in_float64(torch.linalg.eigh, matrix)
+    return nan_unless(values, is_valid, event_rank=1), vectors
+
+
+def _concentration(target: Tensor, lacks: Tensor, dim: int) -> Tensor:
     """The k at which cos^2(theta) has this mean, within the bounds of Sra and Karp (2013)."""
+    target = target.masked_fill(lacks, math.nan)  # which takes no steps
     rest, half = 1 - target, dim / 2
     scale = (target * half - 0.5) / (target * rest)
     low, high = scale * (1 + rest / (half - 0.5)), scale * (1 + 2 * target)

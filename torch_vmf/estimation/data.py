@@ -1,4 +1,8 @@
-"""Users' data as rows that are read in chunks, and the checks of those rows and their weights."""
+"""Users' data as rows that are read in chunks, and the checks of those rows and their weights.
+
+Without `checks`, no value is read. A bad weight then becomes NaN, as does that of a bad row unless
+it is zero, and the members of the batch that have such a weight get no estimate.
+"""
 
 import math
 import sys
@@ -16,6 +20,7 @@ from .._core import validation
 from .._tensors.chunks import rows_per_chunk
 from .._tensors.precision import UNIT_LENGTH_TOLERANCE, result_dtype, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
+from .._tensors.torch_internals import all_true, has_values, is_plain
 from .products import Chunk, lengths
 from .ranks import Ranks
 from .sparse import SparseRows, is_sparse
@@ -87,30 +92,44 @@ def as_rows(data: ArrayLike, device: torch.device | None = None) -> Points:
     return x if device is None or isinstance(data, Tensor) else x.to(device)
 
 
-def as_points(data: ArrayLike, device: torch.device | None = None) -> Points:
+def as_points(data: ArrayLike, device: torch.device | None = None, checks: bool = True) -> Points:
     """Unit vectors of shape (n, ..., d), with n >= 1."""
     x = as_rows(data, device)
-    check_shape(x)
-    for rows, chunk in chunks(x):
-        check_lengths(chunk, lengths(chunk.detach()), rows.start)
+    check_shape(x, may_be_empty=not checks)
+    if checks:
+        check_rows(x)
     return x
 
 
-def read_weights(data: ArrayLike | None, x: Points) -> Tensor:
+def check_rows(x: Points) -> None:
+    for rows, chunk in chunks(x):
+        check_lengths(chunk, lengths(chunk.detach()), rows.start)
+
+
+def read_weights(data: ArrayLike | None, x: Points, checks: bool = True) -> Tensor:
     """Precise weights of shape (n, ...) on the points' device, at their own scale."""
     dtype = widest_dtype(x.device)
     if data is None:
-        return torch.ones((), dtype=dtype, device=x.device).expand(len(x))
+        return torch.ones((), dtype=dtype, device=x.device).expand(x.shape[0])
     weights = as_tensor("weights", data).to(x.device, dtype)
     if weights.shape[:1] != x.shape[:1]:
         raise ValueError(
             f"weights must have a row for each of the {len(x)} rows of x, "
             f"but has shape {tuple(weights.shape)}"
         )
-    _check_finite("weights", weights)
-    if (weights < 0).any():
-        raise ValueError(f"weights must not be negative, but one is {weights.min().item():.6g}")
-    return weights
+    if checks and is_plain(weights):
+        _check_finite("weights", weights)
+        if (weights < 0).any():
+            raise ValueError(f"weights must not be negative, but one is {weights.min().item():.6g}")
+        return weights
+    is_good = (weights >= 0) & (weights < math.inf)
+    refuse(~is_good.all(0), "weights must be finite and not negative", checks)
+    return weights.where(is_good, math.nan)
+
+
+def spoil(weights: Tensor, is_good: Tensor) -> Tensor:
+    """NaN for each weight of a bad row, unless it is zero."""
+    return weights.where(is_good | (weights == 0), math.nan)
 
 
 def joint_batch(x: Points, weights: Tensor, event_rank: int = 1) -> torch.Size:
@@ -125,14 +144,13 @@ def joint_batch(x: Points, weights: Tensor, event_rank: int = 1) -> torch.Size:
     return validation.joint_shape("x and weights", batch, weights.shape[1:])
 
 
-def largest_weight(weights: Tensor, ranks: Ranks) -> Tensor:
-    """Over the rows of all ranks. It is not differentiated, and not zero."""
-    on_this_rank = (
-        stop_gradient(weights).amax(0) if len(weights) else weights.new_zeros(weights.shape[1:])
-    )
-    largest = ranks.stack(on_this_rank).amax(0)
-    refuse(largest == 0, "weights are all zero")
-    return largest
+def largest_weight(weights: Tensor, ranks: Ranks, checks: bool = True) -> Tensor:
+    """Over the rows of all ranks. It is not differentiated, and neither zero nor NaN."""
+    weights = stop_gradient(weights).nan_to_num(0)
+    on_this_rank = weights.amax(0) if weights.shape[0] else weights.new_zeros(weights.shape[1:])
+    largest = on_this_rank if ranks.size == 1 else ranks.stack(on_this_rank).amax(0)
+    refuse(largest == 0, "weights are all zero", checks)
+    return largest.masked_fill(largest == 0, 1)
 
 
 def check_shape(x: Points, may_be_empty: bool = False) -> None:
@@ -147,6 +165,8 @@ def check_shape(x: Points, may_be_empty: bool = False) -> None:
 
 def check_lengths(chunk: Chunk, lengths: Tensor, start: int) -> None:
     """Raise unless these rows, the first of which is row `start`, hold unit vectors."""
+    if isinstance(chunk, Tensor) and not is_plain(chunk):
+        return validation.check_directions("x", chunk)
     if not lengths.numel():
         return
     shortest, longest = map(float, lengths.detach().aminmax())
@@ -166,10 +186,10 @@ def check_lengths(chunk: Chunk, lengths: Tensor, start: int) -> None:
     )
 
 
-def refuse(bad: Tensor, message: str) -> None:
+def refuse(bad: Tensor, message: str, checks: bool = True) -> None:
     """Raise if any member of a batch is bad, and say which."""
-    if bad.any():
-        index = tuple(bad.nonzero()[0].tolist())
+    if checks and has_values(bad) and not all_true(~bad):
+        index = tuple(bad.nonzero()[0].tolist()) if is_plain(bad) else ()
         raise ValueError(message + (f" (at batch index {index})" if index else ""))
 
 
@@ -185,6 +205,9 @@ def row_size(x: Points) -> int:
 
 def chunks(x: Points, scratch: int = 0, rows: int | None = None) -> Iterator[tuple[slice, Chunk]]:
     """Slices and their rows, for work that takes `scratch` more numbers for each row."""
+    if isinstance(x, Tensor) and not has_values(x):  # A graph would hold a copy of each step.
+        yield slice(0, None), x
+        return
     rows = rows or chunk_rows(x.device, row_size(x) + scratch)
     # The backward pass of each slice of a tensor would make a gradient for all its rows.
     parts = iter(x.split(rows)) if isinstance(x, Tensor) else None
@@ -270,17 +293,18 @@ class Shard(NamedTuple):
     ranks: Ranks
 
 
-def read_shard(x: ArrayLike, weights: ArrayLike | None, ranks: Ranks) -> Shard:
+def read_shard(x: ArrayLike, weights: ArrayLike | None, ranks: Ranks, checks: bool = True) -> Shard:
     """A rank may have no rows, as long as another has some."""
     with ranks.failing_together():
         points = as_rows(x)
-        check_shape(points, may_be_empty=ranks.size > 1)
-        given = read_weights(weights, points)
+        check_shape(points, may_be_empty=ranks.size > 1 or not checks)
+        given = read_weights(weights, points, checks)
     shapes = {"x": points.shape, "weights": given.shape}
     ranks.check_same(**{f"the shape of a row of {k}": tuple(v[1:]) for k, v in shapes.items()})
-    dtypes = [dtype for rows, dtype in ranks.gather((len(points), points.dtype)) if rows]
-    if not dtypes:
+    held = ranks.gather((points.shape[0], points.dtype))
+    dtypes = [dtype for rows, dtype in held if rows]
+    if checks and not dtypes:
         raise ValueError("x has no rows on any rank")
     if any(ranks.gather(weights is not None)):
-        given = given / largest_weight(given, ranks)
-    return Shard(points, given, result_dtype(*dtypes), ranks)
+        given = given / largest_weight(given, ranks, checks)
+    return Shard(points, given, result_dtype(*dtypes or [held[0][1]]), ranks)

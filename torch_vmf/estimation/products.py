@@ -45,7 +45,8 @@ def sum_directions(x: Chunk, weights: Tensor, shape: tuple[int, ...]) -> tuple[T
         return sum_one_sample(x, weights)
     x = upcast_rows(x)
     row_lengths = lengths(x)
-    factors = with_rank(weights, len(shape)) / with_rank(row_lengths, len(shape))
+    divisors = row_lengths.masked_fill(row_lengths == 0, 1)  # An empty sparse row adds nothing.
+    factors = with_rank(weights, len(shape)) / with_rank(divisors, len(shape))
     if isinstance(x, Tensor):
         sums = contract(factors.unsqueeze(-1), with_rank(x, len(shape) + 1), (1, *shape))
     else:

@@ -17,8 +17,8 @@ from .._tensors.precision import result_dtype, to_widest
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import has_values
 from ..estimation.axis import weight_shares
-from ..estimation.data import ArrayLike, as_tensor
-from ..estimation.natural import FitNatural
+from ..estimation.data import ArrayLike, as_tensor, spoil
+from ..estimation.natural import fit_natural
 from .constraints import _Frames
 
 
@@ -57,22 +57,30 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
             validation.check_finite("natural", natural)
 
     @classmethod
-    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
+    def fit(
+        cls, x: ArrayLike, weights: ArrayLike | None = None, *, validate_args: bool | None = None
+    ) -> Self:
         """The maximum-likelihood distribution, whose mean is the data's. It has no derivative.
 
         Args:
             x: observations along the first axis, of shape (count, ..., n, p).
             weights: relative weights of shape (count, ...), whose batch broadcasts with x's.
+            validate_args: whether to check the values. If not, a member of the batch that has no
+                estimate gets NaN.
         """
-        x = as_tensor("x", x)
+        x, checks = as_tensor("x", x), cls._validates(validate_args)
         check_matrices("x", x)
         cls._check_size("x", *x.shape[-2:])
-        if x.dim() < 3 or not len(x):
+        if x.dim() < 3 or (checks and not len(x)):
             raise ValueError(f"x must stack one or more matrices, but has shape {tuple(x.shape)}")
-        check_support("x", x, cls.support)
-        shares = weight_shares(weights, x, event_rank=2)
-        mean = (shares * with_rank(_orthonormalized(x).values, shares.dim())).sum(0)
-        return cls(FitNatural.apply(mean, cls.support.name).to(result_dtype(x.dtype)))
+        if checks:
+            check_support("x", x, cls.support)
+        shares, (frames, is_valid) = weight_shares(weights, x, 2, checks), _orthonormalized(x)
+        if is_valid is not None:
+            shares = spoil(shares, with_rank(is_valid[..., None, None], shares.dim()))
+        mean = (shares * with_rank(frames, shares.dim())).sum(0)
+        natural = fit_natural(mean if len(x) else mean * torch.nan, cls.support.name, checks)
+        return cls(natural.to(result_dtype(x.dtype)), validate_args)
 
     def __repr__(self) -> str:
         return self._printed(natural=self._event_shape)
