@@ -17,6 +17,8 @@ def results(quick: bool) -> Iterator[Result]:
     window = 0.02 if quick else 1.0
     for dim in (8, 64, 512):
         yield _paired(4096, dim, window)
+    for rows in (256,) if quick else (256, 50_000):
+        yield _with_backward(rows, 16, window)
     yield _pairwise(2000 if quick else 20000, 100, 384, window)
     for first, second in [(200, 200)] if quick else [(2000, 2000), (20000, 100)]:
         yield _divergences(first, second, 384, window)
@@ -36,6 +38,18 @@ def _paired(batch: int, dim: int, window: float) -> Result:
     x, normal = law.sample(), Independent(Normal(law.loc, 1 + torch.rand(batch, dim), False), 1)
     functions = {"torch-vmf": lambda: law.log_prob(x), "Normal": lambda: normal.log_prob(x)}
     return Result("paired log_prob", f"batch={batch} d={dim}", median_seconds(functions, window))
+
+
+def _with_backward(rows: int, dim: int, window: float) -> Result:
+    given = _laws(rows, dim)
+    x, leaves = given.sample(), [given.loc.requires_grad_(), given.concentration.requires_grad_()]
+
+    def step(law: type) -> None:
+        torch.autograd.grad(law(*leaves, False).log_prob(x).sum(), leaves)
+
+    laws = tv.Watson, tv.PowerSpherical, tv.SphericalCauchy, tv.VonMisesFisher
+    seconds = median_seconds({law.__name__: partial(step, law) for law in laws}, window / 2)
+    return Result("log_prob and backward", f"batch={rows} d={dim}", seconds)
 
 
 def _pairwise(points: int, count: int, dim: int, window: float) -> Result:

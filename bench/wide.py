@@ -64,6 +64,7 @@ CASES = {
     "from_direction": Case(tv.VonMisesFisher.from_direction, _directed),
     "from_natural": Case(tv.VonMisesFisher.from_natural, _matrices(DIM)),
     "PowerSpherical": Case(tv.PowerSpherical, _directed),
+    "SphericalCauchy": Case(tv.SphericalCauchy, _directed),
     "Watson": Case(tv.Watson, _directed),
     "Saw": Case(partial(tv.Saw, log_g=logsigmoid), _directed, 2_000),
     "SphericalUniform": Case(_uniform(tv.SphericalUniform, DIM), _matrices(DIM)),

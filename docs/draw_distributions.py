@@ -50,6 +50,7 @@ def distributions() -> dict[str, Distribution]:
         "uniform": tv.SphericalUniform(3),
         "von_mises_fisher": tv.VonMisesFisher(loc, 10.0),
         "power_spherical": tv.PowerSpherical(loc, 10.0),
+        "spherical_cauchy": tv.SphericalCauchy(loc, 30.0),
         "saw": tv.Saw(loc, 1.0, lambda u: torch.where(u > 0.8, 0.0, -torch.inf)),
         "mixture": tv.VonMisesFisherMixture(
             torch.tensor([0.45, 0.2, 0.35]).log(), centres, torch.tensor([20.0, 60.0, 30.0])

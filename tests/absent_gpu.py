@@ -116,7 +116,7 @@ def main(capability):
     driver.case = "step"
     launch_step(*((torch.float32, 64) if capability == 90 else (torch.bfloat16, 768)))
     driver.case = "families"
-    for family in ("power", "watson"):
+    for family in ("power", "cauchy", "watson"):
         normalizer.Term(torch.empty(5), family, 8, "kl", torch.float32).forward()
     driver.case = "orders"
     for order in range(12):

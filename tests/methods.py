@@ -33,7 +33,7 @@ OF_ANGLES = {
     "radial.log_survival": lambda law, space, x: law.radial.log_survival(x[..., 0]),
 }
 METHODS = ON_MANIFOLD | OF_ANGLES
-SYMMETRIC = "vmf", "natural", "uniform", "power", "saw", "watson"
+SYMMETRIC = "vmf", "natural", "uniform", "power", "cauchy", "saw", "watson"
 
 
 def methods_of(name):

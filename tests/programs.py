@@ -59,6 +59,7 @@ def results(vector, k, matrix):
         "frames draws": frames.sample(),
         "fit": tv.MatrixFisherSO3.fit(rotations.sample((20,))).mean,
         "fit by labels": tv.VonMisesFisher.fit(x, labels=(k < 0).long(), classes=1).natural,
+        "power density": power.log_prob(x),
     }
 
 

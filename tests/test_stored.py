@@ -41,6 +41,7 @@ def laws():
             module.Bingham(natural),
             module.Kent(torch.eye(3), k, k / 4),
             module.StiefelUniform(4, 2),
+            module.SphericalCauchy(loc, k),
         ]
         found |= {f"{module.__name__} {index}": law for index, law in enumerate(some)}
     return found

@@ -17,6 +17,7 @@ from .matrix.von_mises_fisher import MatrixVonMisesFisher
 from .mixture.distribution import VonMisesFisherMixture
 from .power_spherical import PowerSpherical
 from .saw import Saw
+from .spherical_cauchy import SphericalCauchy
 from .uniform import SphericalUniform
 from .von_mises_fisher import VonMisesFisher
 from .watson import Watson
@@ -28,6 +29,7 @@ __all__ = [
     "MatrixVonMisesFisher",
     "PowerSpherical",
     "Saw",
+    "SphericalCauchy",
     "SphericalUniform",
     "StiefelUniform",
     "VonMisesFisher",

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ._core.gradients import Limit
 from ._exponential import Covariance, FirstCumulants, LogPartition, Mean
-from ._symmetric.tails import AngleLogProb
+from ._symmetric.tails import AngleLogProb, AngleMoment
 
 _library = torch.library.Library("torch_vmf", "FRAGMENT")
 
@@ -20,7 +21,21 @@ def _replace(schema: str, new: Callable[..., object], dropped: int = 0) -> None:
     )
 
 
+def _moment_about(
+    k: Tensor, centre: Tensor, family: str, dim: int, variable: int, power: int
+) -> Tensor:
+    given = k, family, dim, torch.float64, variable
+    offset = AngleMoment.registered(*given, 1, 0) - centre
+    return offset if power == 1 else AngleMoment.registered(*given, 2, 0) + offset * offset
+
+
 # 0.2.0
+_replace(
+    "tails_Expectation(Tensor k, Tensor centre, str family, int dim, int variable, int power,"
+    " int order) -> Tensor",
+    _moment_about,
+    dropped=1,  # Forward graphs have only the order 0.
+)
 _replace(
     "limits_Limit(Tensor tensor, Tensor? own_orders, int orders, str message) -> Tensor",
     Limit.registered,

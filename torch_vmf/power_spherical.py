@@ -2,16 +2,14 @@
 
 import math
 
-import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
 from ._backends.onnx import keeps_digits
 from ._core import validation
-from ._core.gradients import multiply, nan_unless, replace_rows
+from ._core.gradients import nan_unless, replace_rows
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import Moments
-from ._symmetric.normalizer import term
 from ._symmetric.parameters import Polar
 from ._symmetric.power_kl import power_kl
 from ._tensors.geometry import expanded
@@ -37,21 +35,6 @@ class PowerSpherical(DirectedDistribution):
     """
 
     _family = "power"
-
-    @keeps_digits
-    def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        # With z = (1 + cos(theta)) / 2, each pole's own chord keeps the digits of z near it.
-        versine, opposite = (self._versine(value, pole) for pole in (self._vector, -self._vector))
-        k, near, is_bad = to_widest(self._concentration), versine < 1, versine.isnan()
-        antipode = opposite == 0
-        log_z = torch.where(
-            near,
-            torch.log1p(versine.masked_fill(~near, 0) / -2),
-            (opposite.masked_fill(near | antipode | is_bad, 2) / 2).log(),
-        )
-        peak = term("log_peak", k, self.dim, family="power") + offset
-        density = peak + multiply(k, nan_unless(log_z, ~is_bad))
-        return density.masked_fill(antipode & (k > 0), -math.inf).to(versine.dtype)
 
     @keeps_digits
     def _moments(self) -> Moments:

@@ -56,7 +56,7 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
         return torch.zeros((), dtype=widest_dtype(self.device), device=self.device)
 
     def _marginal(self) -> Marginal:
-        return FamilyMarginal("vmf", self._zero(), self.dim)
+        return FamilyMarginal("vmf", self._zero(), self.dim, self._dtype)
 
     def _moments(self) -> Moments:
         zero = self._zero()

@@ -207,7 +207,7 @@ class VonMisesFisher(DirectedDistribution):
         return self._per_coordinate(normalized(self._parameters.polar().vector))
 
     def _marginal(self) -> Marginal:
-        return FamilyMarginal("vmf", self._parameters.concentration(), self.dim)
+        return FamilyMarginal("vmf", self._parameters.concentration(), self.dim, self._dtype)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         validation.check_same_device("value", value, "the distribution", self._vector)

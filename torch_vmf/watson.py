@@ -12,6 +12,8 @@ from . import constraints
 from ._backends.onnx import keeps_digits
 from ._core import validation
 from ._core.gradients import multiply, nan_unless
+from ._core.op import is_differentiated
+from ._core.rows import Scale
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import AxialMarginal, Marginal, Moments
 from ._symmetric.normalizer import term, terms
@@ -108,7 +110,7 @@ class Watson(DirectedDistribution):
         return k.masked_fill(k < 0, 0) - term("log_peak", k, self.dim, family=self._family)
 
     def _marginal(self) -> Marginal:
-        return AxialMarginal(self._family, self._concentration, self.dim)
+        return AxialMarginal(self._family, self._concentration, self.dim, self._dtype)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         if self._vector.dtype.itemsize > 2:
@@ -118,13 +120,14 @@ class Watson(DirectedDistribution):
         law._vector = at_least_float32(self._vector)
         return cast(law._draw(shape, generator), self._vector.dtype)
 
-    @keeps_digits
-    def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        validation.check_same_device("value", value, "the distribution", self._vector)
-        k, squares = to_widest(self._concentration), _squares(value, self._vector)
-        peak = term("log_peak", k, self.dim, family=self._family) + offset
-        density = peak - multiply(k, squares.statistic(k))
-        return cast(density, result_dtype(self._dtype, value.dtype))
+    def _mean(self) -> Tensor:
+        """Zero, or NaN in a bad row. If each row's sum is finite and not zero, none is bad."""
+        vector, k = self._vector, self._concentration
+        if can_read_values(vector) and not is_differentiated(vector, k):
+            sums = vector @ vector.new_ones(self.dim)
+            if math.isfinite((sums.div_(sums) + k).sum()):
+                return vector.new_zeros(())
+        return Scale.apply(vector, 0 * k, True)
 
     @keeps_digits
     def _moments(self) -> Moments:

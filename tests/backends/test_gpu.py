@@ -20,7 +20,7 @@ from torch_vmf._backends import choice
 
 pytestmark = pytest.mark.on_device
 DIM, DRAWS = 4, 20000
-NEVER_WAIT = "vmf", "natural", "uniform", "power", "watson"
+NEVER_WAIT = "vmf", "natural", "uniform", "power", "cauchy", "watson"
 
 
 @pytest.fixture(autouse=True)

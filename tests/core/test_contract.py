@@ -39,7 +39,7 @@ def fixture_of(names, exhaustive=()):
 
 LEARNABLE = [name for name in LAWS if LAWS[name].has_parameters]
 # Inductor takes from half a minute to several minutes over each of these.
-LONG_GRAPHS = "power", "saw", "mixture", "watson", "bingham", "kent", "rotations"
+LONG_GRAPHS = "power", "cauchy", "saw", "mixture", "watson", "bingham", "kent", "rotations"
 entry, learnable = fixture_of(LAWS), fixture_of(LEARNABLE)
 compilable = fixture_of(LEARNABLE, exhaustive=["saw"])
 

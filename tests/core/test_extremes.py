@@ -22,6 +22,7 @@ BUILDERS = {
     "vmf": lambda v, k: tv.VonMisesFisher.from_direction(v, k, False),
     "natural": lambda v, k: tv.VonMisesFisher.from_natural(v * k.detach()[..., None], False),
     "power": lambda v, k: tv.PowerSpherical.from_direction(v, k, False),
+    "cauchy": lambda v, k: tv.SphericalCauchy.from_direction(v, k, False),
     "watson": lambda v, k: tv.Watson.from_direction(v, k, False),
 }
 USES = {

@@ -94,7 +94,7 @@ def is_supported(name, method):
         return method not in ("sample", "rsample", "kl_to_other")
     if (name, method) in (("bingham", "mean"), ("kent", "mode")):  # They need no normaliser.
         return True
-    return name in ("vmf", "natural", "uniform", "power", "watson")
+    return name in ("vmf", "natural", "uniform", "power", "cauchy", "watson")
 
 
 def table(supported):

@@ -21,6 +21,7 @@ BUILDERS = {
     "vmf": tv.VonMisesFisher,
     "natural": lambda loc, k: tv.VonMisesFisher.from_natural(loc * torch.as_tensor(k)[..., None]),
     "power": tv.PowerSpherical,
+    "cauchy": tv.SphericalCauchy,
     "saw": lambda loc, k: tv.Saw(loc, k, lambda u: torch.nn.functional.softplus(u, 1, 99).log()),
 }
 
@@ -113,6 +114,18 @@ def test_densities_integrate_to_their_moments(name, dim, kappa):
     assert_close(law.radial.log_prob(theta.cos()), law.angle.log_prob(theta) - theta.sin().log())
     on_sphere = law.log_prob(truth.at_angle(law.loc, theta)) + float(truth.log_area(dim - 1))
     assert_close(on_sphere + (dim - 2) * theta.sin().log(), law.angle.log_prob(theta))
+
+
+@pytest.mark.parametrize("dim", [2, 3, 4, 9, 40, 768])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_moments_of_a_power_spherical_logit(dim, dtype):
+    """It is the difference of the logs of two Gamma variates."""
+    a, k = (dim - 1) / 2, np.array([0.25, 5, 2.0**10, 2.0**40])
+    logit = LogitRadial(tv.PowerSpherical(torch.eye(dim, dtype=dtype)[0], double(k).to(dtype)))
+    tolerance = 1e-11 if dtype == torch.float64 else 1.2e-7
+    assert_relative(logit.mean, special.digamma(a + k) - special.digamma(a), tolerance)
+    variance = special.polygamma(1, a + k) + special.polygamma(1, a)
+    assert_relative(logit.variance, variance, tolerance)
 
 
 @pytest.mark.parametrize("count", [400, 20000])

@@ -71,6 +71,19 @@ def test_both_poles_keep_their_digits(backend):
         assert_close(law.log_prob(loc) - law.log_prob(points), double([1, 9]), rtol=1e-8, atol=0)
 
 
+@pytest.mark.interpreted
+def test_poles_and_girdles_keep_their_digits_in_float32(backend):
+    x = torch.tensor([[1, 2**-20, 0], [-1, 2**-20, 0], [2**-20, 1, 0], [-(2**-20), 1, 0]])
+    law = about_first_axis(3, torch.tensor([1, 1, -1, -1]) * 2.0**40)
+    assert_close(law.log_prob(law.mode) - law.log_prob(x), torch.ones(4), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("entry", [0, math.inf, math.nan])
+def test_the_mean_of_a_row_with_no_direction(entry):
+    law = tv.Watson.from_direction(torch.tensor([[1, 2, 3.0], [entry, 0, 0]]), 5.0, False)
+    assert law[0].mean.tolist() == law.mean[0].tolist() == [0, 0, 0] and law.mean[1, 0].isnan()
+
+
 @pytest.mark.parametrize("dim", [2, 3, 12])
 def test_it_is_a_bingham_distribution(dim):
     loc, x = truth.directions(2, 6, dim).requires_grad_(), truth.directions(4, 1, dim)
@@ -218,7 +231,8 @@ def test_a_concentration_that_is_not_finite(bad, backend):
     with pytest.raises(ValueError, match="concentration must be finite and not NaN"):
         tv.Watson(loc, k)
     law = tv.Watson(loc, k, validate_args=False)
-    for part in (law.sample(), law.log_prob(loc), law.entropy(), law.mode, law.angle.icdf(0.3)):
+    of_angle = law.angle.icdf(0.3), law.angle.mean, law.angle.variance
+    for part in (law.sample(), law.log_prob(loc), law.entropy(), law.mode, law.mean, *of_angle):
         assert part[0].isfinite().all() and part[1].isnan().all()
 
 

@@ -15,7 +15,7 @@ from torch import Generator, Tensor
 from .._backends.binding import Choices
 from .._backends.choice import with_kernels
 from .._backends.elementwise import Elementwise
-from .._backends.primitives import Real, log
+from .._backends.primitives import Real
 from .._backends.tables import Table
 from .._core.op import (
     Gradients,
@@ -31,7 +31,7 @@ from .._tensors.chunks import chunks, distinct
 from .._tensors.precision import to_widest, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import has_values
-from .families.common import MOST_PROPOSALS, integrals, log_density_slope
+from .families.common import MOST_PROPOSALS
 from .families.interface import UNBOUND, Family
 from .families.registry import family_for, nodes_for, rule_for, specialize
 
@@ -49,7 +49,7 @@ def derivative_rule(
 ) -> tuple[tuple[Table, Table], Choices]:
     """The constants and the choices of a kernel that computes dy/dk as accurately as `dtype`."""
     tables = rule_for(family, dim, dtype), nodes_for(family, dim, dtype)
-    is_singular = family == "power" and dim == 2  # at the mode, which float32 cannot resolve
+    is_singular = dim in family_for(family, dim).SINGULAR_DIMS
     return tables, specialize(family, dim, torch.float64 if is_singular else dtype)
 
 
@@ -131,11 +131,7 @@ def first_derivative(k: Real, t: Real, rule: Table, nodes: Table) -> Any:
 
 
 def second_derivatives(k: Real, t: Real, rule: Table, nodes: Table) -> Any:
-    """The partial derivatives of dy/dk in k and in t, by differentiating under its integral."""
-    terms = family.normalizer(family.nan_if_invalid(k), rule)
-    excess, mass, first, second = integrals(k, terms.mean, t, rule, nodes)
-    in_y = excess + (excess * mass + first) * log_density_slope(k, log(t), rule)
-    return excess * first + second - terms.variance * mass, in_y / t
+    return family.second_derivatives(family.nan_if_invalid(k), t, rule, nodes)
 
 
 @with_kernels("numba", "triton")
@@ -170,7 +166,7 @@ def draw_half_tangents(
     """In the widest dtype. A row whose proposals all fail is NaN."""
     record, tries = family_for(family, dim), _tries(family, dim, k)
     valid_k = record.nan_if_invalid(to_widest(distinct(k).contiguous()))
-    uniforms = valid_k.new_empty((1 if record.ACCEPTANCE == 1 else 3, tries, *k.shape))
+    uniforms = valid_k.new_empty((record.UNIFORMS, tries, *k.shape))
     uniforms = uniforms.uniform_(generator=generator).clamp_(min=torch.finfo(valid_k.dtype).eps / 4)
     t, rejected = record.propose(valid_k, dim, *uniforms.expand(3, *uniforms.shape[1:]))
     if tries > 1 or rounds == 1:

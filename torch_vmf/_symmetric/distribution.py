@@ -15,6 +15,7 @@ from .._core.rows import CoordinateVariance, Scale, normalized
 from .._tensors.geometry import expanded, largest_entries
 from .._tensors.precision import at_least_float32, cast, result_dtype, to_widest
 from ..radial import Angle, Radial
+from .density import FamilyLogProb
 from .marginal import FamilyMarginal, Marginal, Moments
 from .normalizer import term
 from .parameters import Parameters, Polar
@@ -53,8 +54,8 @@ class SymmetricDistribution(SphericalDistribution):
 class DirectedDistribution(SymmetricDistribution):
     """A symmetric law with a direction `loc` and a concentration.
 
-    A subclass gives `_moments` and `_log_density`, and names its `_family` of angles or has its
-    own `_marginal` and `_draw`.
+    A subclass gives `_moments`, and names its `_family` of angles or has its own `_marginal`,
+    `_draw` and `_log_density`.
     """
 
     arg_constraints: ClassVar[dict[str, Constraint]] = {  # type: ignore[misc]
@@ -178,7 +179,7 @@ class DirectedDistribution(SymmetricDistribution):
         return self._map(lambda part, rank: to_widest(part))
 
     def _marginal(self) -> Marginal:
-        return FamilyMarginal(self._family, self._concentration, self.dim)
+        return FamilyMarginal(self._family, self._concentration, self.dim, self._dtype)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         return self._place(self._parameters, self._family, shape, generator)
@@ -192,6 +193,11 @@ class DirectedDistribution(SymmetricDistribution):
         if not torch.jit.is_tracing() and x.shape != shape + self._event_shape:
             raise ValueError(f"loc has changed its shape to {tuple(self._vector.shape)}")
         return x
+
+    def _log_density(self, value: Tensor, offset: float) -> Tensor:
+        validation.check_same_device("value", value, "the distribution", self._vector)
+        constants = offset != 0, result_dtype(self._dtype, value.dtype), self._family
+        return FamilyLogProb.apply(value, self._vector, self._concentration, *constants)
 
     def _kl_to_uniform(self) -> Tensor:
         return term("kl", self._concentration, self.dim, self._dtype, self._family)

@@ -18,6 +18,7 @@ from .._tensors.precision import to_widest
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import can_read_values
 from .angle import draw_angle
+from .density import log_density_at
 from .families.common import log_sine_integral
 from .families.registry import family_for
 from .normalizer import term
@@ -146,13 +147,16 @@ def guarded_y(value: Tensor, variable: int) -> Tensor:
 
 
 class FamilyMarginal(Marginal):
-    def __init__(self, family: str, k: Tensor, dim: int) -> None:
+    """Its mean and variance are at least as accurate as `dtype`."""
+
+    def __init__(self, family: str, k: Tensor, dim: int, dtype: torch.dtype) -> None:
         # One cast for all uses, or their gradients would be rounded before they cancel.
         self.family, self.k, self.dim = family, to_widest(k) if is_differentiated(k) else k, dim
+        self.dtype = dtype
 
     def log_density(self, y: Tensor) -> Tensor:
         statistic = family_for(self.family, self.dim).statistic(self.k, y)
-        return term("log_peak", self.k, self.dim, family=self.family) - multiply(self.k, statistic)
+        return log_density_at(self.k, statistic, self.family, self.dim)
 
     def log_tail(self, y: Tensor, upper: bool) -> Tensor:
         return LogTail.apply(self.k, y, self.family, self.dim, upper)
@@ -164,15 +168,13 @@ class FamilyMarginal(Marginal):
         return draw_angle(expanded(self.k, shape), self.family, self.dim, dtype, generator)
 
     def mean(self, variable: int) -> Tensor:
-        return self._expectation(variable, to_widest(self.k.new_zeros(())), 1)
+        return self._moment(self.dtype, variable, 1)
 
     def variance(self, variable: int) -> Tensor:
-        mean = self.mean(variable)
-        centre = stop_gradient(mean)
-        return self._expectation(variable, centre, 2) - multiply(mean - centre, mean - centre)
+        return self._moment(self.dtype, variable, 2)
 
     def mean_log_sine(self) -> Tensor:
-        return self._expectation(LOG_SINE, to_widest(self.k.new_zeros(())), 1)
+        return self._moment(torch.float64, LOG_SINE, 1)  # The entropy multiplies it by d.
 
     def kl_to_uniform(self) -> Tensor:
         return term("kl", self.k, self.dim, family=self.family)
@@ -197,8 +199,8 @@ class FamilyMarginal(Marginal):
             return super().quantile(mass, dtype, variable, upper)
         return Quantile.apply(self.k, mass, self.family, self.dim, dtype, variable, upper)
 
-    def _expectation(self, variable: int, centre: Tensor, power: int) -> Tensor:
-        return AngleMoment.apply(self.k, centre, self.family, self.dim, variable, power, 0)
+    def _moment(self, dtype: torch.dtype, variable: int, power: int) -> Tensor:
+        return AngleMoment.apply(self.k, self.family, self.dim, dtype, variable, power, 0)
 
 
 class AxialMarginal(FamilyMarginal):
@@ -218,11 +220,6 @@ class AxialMarginal(FamilyMarginal):
         return torch.where(beyond == upper, y, -y)
 
     def mean(self, variable: int) -> Tensor:
-        return self._on_equator(variable) + 0 * self.kl_to_uniform()
-
-    def variance(self, variable: int) -> Tensor:
-        return self._expectation(variable, self._on_equator(variable), 2)
-
-    def _on_equator(self, variable: int) -> Tensor:
-        """Every variable is antisymmetric about its value there."""
-        return from_t(to_widest(self.k.new_ones(())), variable)
+        """Every variable is antisymmetric about its value on the equator."""
+        k = to_widest(self.k)
+        return from_t(k.new_ones(()), variable) + 0 * k

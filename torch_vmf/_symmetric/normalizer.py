@@ -93,7 +93,7 @@ def terms_kernel(
         picks=[family_for(family, dim).Terms._fields.index(name) for name in names],
         stacked=table_dtype is not None,
         choices=specialize(family, dim),
-        cost=100 if family == "watson" else 10,  # Only that one is a quadrature.
+        cost=family_for(family, dim).COST,
     )
 
 

@@ -19,12 +19,13 @@ from .._core.rows import Length
 from .._tensors.geometry import dot
 from .._tensors.precision import to_widest, widest_dtype
 from .._tensors.torch_internals import can_read_values
+from .density import FAR, signed_versines
 from .families.common import DIM, LOG_AREA
 from .families.interface import UNBOUND, Family
 from .normalizer import square_term, term
 from .pairs import PairFormulas, PairOp, zero_if_uniform
 from .parameters import SMOOTH_BELOW, Natural, Parameters, Polar, parameters
-from .versine import Versine, versine
+from .versine import versine
 
 family: Family = UNBOUND  # Binding replaces this.
 
@@ -163,9 +164,6 @@ def _harmless(law: Parameters) -> tuple[Parameters, Tensor]:
     return Polar(vector, to_widest(law.k).where(in_range, 1)), is_valid & in_range
 
 
-_FAR = 1.9  # Beyond this versine, 2 minus it has lost more than a digit.
-
-
 class Overlap(PairOp, name="overlap_Overlap"):
     p_vector: Vectors
     p_k: Scalars | None
@@ -191,12 +189,7 @@ class Overlap(PairOp, name="overlap_Overlap"):
         return _differentiable_overlap(p, q, self.kind)
 
     def versines(self, first: Tensor, second: Tensor, dtype: torch.dtype) -> Tensor:
-        """But near antipodes minus the vercosines, which keep their digits there."""
-        gaps = Versine(first, second, dtype).forward()
-        if can_read_values(gaps) and (not gaps.numel() or gaps.max() <= _FAR):
-            return gaps
-        opposite = Versine(first, -second, dtype).forward().clamp_(min=torch.finfo(dtype).tiny)
-        return torch.where(gaps > _FAR, opposite.neg_(), gaps, out=gaps)
+        return signed_versines(first, second, dtype, FAR, -torch.finfo(dtype).tiny)
 
     def gradient_dtype(self, versines: Tensor) -> torch.dtype:
         """At antipodes the gradient in the versine reaches k^2 / d, and multiplies any rounding."""

@@ -54,7 +54,13 @@ def zero_if_uniform(w: Real, k: Real, natural: int) -> Real:
 
 @functools.lru_cache(maxsize=512)
 def _kernel(
-    name: str, dim: int, dtype: torch.dtype, out: torch.dtype, picks: tuple[int, ...], *flags: int
+    name: str,
+    family: str,
+    dim: int,
+    dtype: torch.dtype,
+    out: torch.dtype,
+    picks: tuple[int, ...],
+    *flags: int,
 ) -> Elementwise:
     """Of the gradients at these places or, with none, of the value."""
     formulas = _FORMULAS[name]
@@ -63,11 +69,11 @@ def _kernel(
         columns += [None, chosen]
     return Elementwise(
         formulas.gradients if picks else formulas.value,
-        [rule_for("vmf", dim, dtype), *map(int, flags)],
+        [rule_for(family, dim, dtype), *map(int, flags)],
         out,
         picks=picks or (0,),
         columns=columns,
-        choices=specialize("vmf", dim) if formulas.uses_family else (),
+        choices=specialize(family, dim) if formulas.uses_family else (),
         cost=10 if formulas.uses_family else 2,
     )
 
@@ -76,6 +82,7 @@ class PairOp(Op):
     """It also returns the versines, and a table of terms for each law."""
 
     formulas: ClassVar[PairFormulas]
+    family = "vmf"  # A subclass may make it a field.
 
     def __init_subclass__(cls, name: str) -> None:
         _FORMULAS[name], cls.outputs = cls.formulas, 2 + len(cls.formulas.value_columns)
@@ -99,12 +106,13 @@ class PairOp(Op):
         first, laws, kind, dtype = self.parts()
         dim, flags = first.shape[-1], [isinstance(law, Natural) for law in laws]
         normalizer = terms_kernel(
-            "vmf", dim, self.formulas.terms, dtype, widest_dtype(first.device)
+            self.family, dim, self.formulas.terms, dtype, widest_dtype(first.device)
         )
         versines, rows = self.versines(first, laws[-1].vector, dtype), []
         for law in laws:
             rows += [k := law.concentration(), *normalizer(k)]
-        (result,) = _kernel(self._name, dim, dtype, dtype, (), kind, *flags)(versines, *rows)
+        job = _kernel(self._name, self.family, dim, dtype, dtype, (), kind, *flags)
+        (result,) = job(versines, *rows)
         return result, versines, *rows[1::2]
 
     def fake(self) -> tuple:
@@ -133,7 +141,7 @@ class PairOp(Op):
         rows: list[Tensor | None] = [None, None] * is_point
         for law, table in zip(laws, tables, strict=True):
             rows += [law.concentration(), table]
-        constants = self._name, first.shape[-1], self.gradient_dtype(versines), order
+        constants = self.family, self._name, first.shape[-1], self.gradient_dtype(versines), order
         found = PairBackward.apply(grad, versines, *rows, *constants, (kind, *map(int, flags)))
         parts, grads = dict(zip(order, found, strict=True)), []
         for (moved, fixed, slope, pull), natural in zip(sides, naturals, strict=True):
@@ -152,6 +160,7 @@ class PairBackward(Op, name="PairBackward"):
     p: Vectors | None
     q_k: Scalars
     q: Vectors
+    family: str
     name: str
     dim: int
     dtype: torch.dtype
@@ -162,7 +171,7 @@ class PairBackward(Op, name="PairBackward"):
     def forward(self) -> tuple:
         dtypes, picks = (self.versines.dtype, self.dtype), tuple(self.picks)
         rows = [t for t in (self.p_k, self.p, self.q_k, self.q) if t is not None]
-        job = _kernel(self.name, self.dim, *dtypes, picks, *self.flags)
+        job = _kernel(self.name, self.family, self.dim, *dtypes, picks, *self.flags)
         return tuple(job(self.grad, self.versines, *rows))
 
     def fake(self) -> list[Tensor]:

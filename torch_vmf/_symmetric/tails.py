@@ -1,6 +1,7 @@
 """Tails, quantiles and moments of a family's angle. `variable` names a function of that angle."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends.binding import in_torch
 from .._backends.elementwise import Elementwise
 from .._backends.primitives import (
     Real,
@@ -37,10 +37,18 @@ from .._core.op import Gradients, Needs, Op, Scalars, scale_gradient
 from .._tensors.precision import widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .angle import AngleDerivative
-from .families.common import DIM, LOG_SINE_INTEGRAL, log_density, log_density_slope, log_sine
+from .density import log_density_at
+from .families.common import (
+    DIM,
+    LOG_SINE_INTEGRAL,
+    energy_at,
+    log_density,
+    log_density_slope,
+    log_sine,
+)
 from .families.interface import UNBOUND, Family
 from .families.registry import family_for, nodes_for, rule_for, specialize
-from .normalizer import term, terms_kernel
+from .normalizer import terms_kernel
 
 family: Family = UNBOUND  # Binding replaces this.
 
@@ -106,8 +114,9 @@ def _log_prob(
     y, power = to_y(value, variable), entry(rule, DIM) - (1 + sine_power)
     at_end, limit = absolute(y) == math.inf, by_precision(y, 80.0, 700.0)
     y = where(at_end, clamp(y, -limit, limit), y)
-    rate = 0 * log_peak - power - where(y > 0, k * family.statistic_slope(y), 0.0)
-    result = log_peak - k * family.statistic(k, y) + power * log_sine(y)
+    energy = energy_at(k, y, rule)
+    rate = 0 * log_peak - power - where(y > 0, energy.in_statistic * family.statistic_slope(y), 0.0)
+    result = log_peak - energy.value + power * log_sine(y)
     twos = (0 * k + (log2_scale + family.IS_AXIAL)) * 0.6931471805599453
     result = result - (entry(rule, LOG_SINE_INTEGRAL) + twos)
     return (where(at_end & (absolute(rate) > 1e-9), rate * math.inf, result),)
@@ -191,41 +200,60 @@ def _quantile(
     return (from_t(exp(_from_line(x)[0]), variable),)
 
 
-def _moment(
-    k: Real, centre: Real, rule: Table, nodes: Table, variable: int, power: int, order: int
-) -> Any:
-    """A derivative in k of E[(value - centre)^power], by the trapezoidal rule in asinh(x).
+def _point(k: Real, x: Real, dim: Real, variable: int) -> tuple[Real, Real, Real, Any]:
+    """The variable, dy/dx, the log of the density of y up to a constant, and the energy."""
+    y, stretch = _from_line(x)
+    t = exp(y)
+    far, log_cosh = 2 / (1 + t * t), log1p((t - 1) * (t - 1) / (2 * t))
+    energy = family.energy(k, family.statistic_of_versines(k, far * t * t, far)[0], dim)
+    value = from_t(t, variable)
+    if variable == LOG_SINE:
+        value = -log_cosh
+    return value, stretch, (1 - dim) * log_cosh - energy.value, energy
 
-    The table of nodes holds their distances from the peak, in units of its width.
+
+def _moment(k: Real, rule: Table, nodes: Table, variable: int, power: int, order: int) -> Any:
+    """A derivative in k of the mean or, for a power of 2, the variance, by `family.trapezoids`.
+
+    Values are taken from that at the peak, so that one pass gives the variance.
     """
-    terms = family.normalizer(family.nan_if_invalid(k), rule)
-    mode, width = family.mode_and_width(k, entry(rule, DIM))
-    width = width * (1 + family.IS_AXIAL)  # A narrow peak may have a long tail to the equator.
-    peak, mass = log(mode), 0 * (terms.mean + centre)
-    total, index = mass, 0
+    k, dim = family.nan_if_invalid(k), entry(rule, DIM)
+    mode, width = family.mode_and_width(k, dim)
+    peak, mass = log(mode), 0 * k
+    centre, _, top, _ = _point(k, peak, dim, variable)
+    if family.IS_AXIAL:
+        centre = _point(k, mass + 80, dim, variable)[0]  # on the equator
+    mean, dmean = mass, mass
+    if order > 0:
+        terms = family.normalizer(k, rule)
+        mean, dmean = terms.mean, terms.dmean
+
+    offset, slope, first, second, index = mass, mass, mass, mass, 0
     while index < node_count(nodes):
         node, weight = node_and_weight(nodes, index, mass)
-        y, stretch = _from_line(peak + width * node)
-        density = weight * stretch * exp(log_density(k, terms.log_peak, y, rule))
-        value = from_t(exp(y), variable) - centre
-        if variable == LOG_SINE:
-            value = log_sine(y) - centre
-        if power == 2:
-            value = value * value
-        excess = terms.mean - family.statistic(k, y)  # the score in k
-        if order == 1:
-            value = value * excess
-        elif order == 2:
-            value = value * (excess * excess - terms.variance)
-        mass, total = add_nodes(mass, density + 0 * centre), add_nodes(total, density * value)
-        index += 1
-    return (total / mass,)
+        value, stretch, logarithm, energy = _point(k, peak + width * node, dim, variable)
+        density, value = weight * stretch * exp(logarithm - top), value - centre
+        part = density * value
+        mass, offset = add_nodes(mass, density), add_nodes(offset, part)
+        if order > 0:
+            score = mean - energy.in_k
+            slope = add_nodes(slope, part * score)
+            if order == 2:
+                score = score * score + dmean - energy.in_k_k
+            part = part * score
+        first, second, index = add_nodes(first, part), add_nodes(second, part * value), index + 1
 
-
-# With these steps in asinh(y), the trapezoidal rule is exact to rounding for the widest peak, at
-# d = 2, and reaches 74 widths into its exponential tail.
-_STEPS = [(n - 63.5) * 0.079 for n in range(128)]
-_TRAPEZOIDS = Table([len(_STEPS), 0, *(f(step) for step in _STEPS for f in (math.sinh, math.cosh))])
+    offset, slope, first = offset / mass, slope / mass, first / mass
+    if family.IS_AXIAL and variable != LOG_SINE:  # The other half of the sphere cancels these.
+        offset, slope, first = 0 * mass, 0 * mass, 0 * mass
+    result = first
+    if power == 2:
+        result = second / mass - offset * first
+        if order > 0:
+            result = result - offset * first - 2 * (order - 1) * slope * slope
+    elif order == 0:
+        result = centre + first
+    return (result,)
 
 
 @functools.lru_cache(maxsize=256)
@@ -279,13 +307,10 @@ class _AtValue(Op):
 
 def differentiable_log_density(k: Tensor, y: Tensor, family: str, dim: int) -> Tensor:
     """Of a finite y, with two derivatives."""
-    inside, statistic = y.clamp(-40, 40), in_torch(family_for(family, dim).statistic)(k, y)
+    inside, constant = y.clamp(-40, 40), rule_for(family, dim, y.dtype).values[LOG_SINE_INTEGRAL]
     log_sine = -torch.log1p(2 * torch.sinh(inside / 2).square()) - (y - inside).abs()
-    offset = (
-        term("log_peak", k, dim, family=family)
-        - rule_for(family, dim, y.dtype).values[LOG_SINE_INTEGRAL]
-    )
-    return (dim - 1) * log_sine + (offset - k * statistic)
+    statistic = family_for(family, dim).statistic(k, y)
+    return (dim - 1) * log_sine + (log_density_at(k, statistic, family, dim) - constant)
 
 
 class AngleLogProb(_AtValue, name="AngleLogProb"):
@@ -374,25 +399,35 @@ class Quantile(Op, name="tails_Quantile"):
 
 
 @functools.lru_cache(maxsize=256)
-def _expectation(family: str, dim: int, dtype: torch.dtype, *flags: int) -> Elementwise:
-    constants: list[Any] = [rule_for(family, dim, dtype), _TRAPEZOIDS, *flags]
-    return Elementwise(_moment, constants, dtype, choices=specialize(family, dim), cost=600)
+def _moment_kernel(
+    family: str, dim: int, wide: torch.dtype, dtype: torch.dtype, *flags: int
+) -> Elementwise:
+    pairs = family_for(family, dim).trapezoids(dim, 36.0 if dtype == torch.float64 else 21.0)
+    nodes = Table([len(pairs), 0, *itertools.chain(*pairs)])
+    constants: list[Any] = [rule_for(family, dim, wide), nodes, *flags]
+    return Elementwise(
+        _moment, constants, wide, choices=specialize(family, dim), cost=5 * len(pairs)
+    )
 
 
-class AngleMoment(Op, name="tails_Expectation"):
-    """The derivative of this order in k of E[(value - centre)^power]. `centre` is a constant."""
+class AngleMoment(Op, name="AngleMoment"):
+    """The derivative of this order in k of the mean or, for a power of 2, the variance.
+
+    It comes in the widest dtype, and is at least as accurate as `dtype`.
+    """
 
     k: Scalars
-    centre: Scalars
     family: str
     dim: int
+    dtype: torch.dtype
     variable: int
     power: int
     order: int
 
     def forward(self) -> Tensor:
         wide, flags = widest_dtype(self.k.device), (self.variable, self.power, self.order)
-        return _expectation(self.family, self.dim, wide, *flags)(self.k, self.centre)[0]
+        dtype = self.dtype if self.order == 0 and wide == torch.float64 else wide
+        return _moment_kernel(self.family, self.dim, wide, dtype, *flags)(self.k)[0]
 
     def fake(self) -> Tensor:
         return self.empty(dtype=widest_dtype(self.k.device))

@@ -12,6 +12,9 @@ from ._law import PyroLaw
 class PowerSpherical(tv.PowerSpherical, PyroSymmetric): ...
 
 
+class SphericalCauchy(tv.SphericalCauchy, PyroSymmetric): ...
+
+
 class Saw(tv.Saw, PyroSymmetric): ...
 
 

@@ -20,6 +20,7 @@ from ..._backends.primitives import (
     expm1,
     hypot,
     like,
+    log,
     log1p,
     narrow,
     node_and_weight,
@@ -42,7 +43,7 @@ class Terms(NamedTuple):
 
     log_peak: Real  # the log-density at the mode, with respect to the uniform law
     kl: Real  # to the uniform law: log_peak - k mean
-    mean: Real  # of T
+    mean: Real  # of dU/dk, which is T in an exponential family
     variance: Real  # of T
     dkl: Real  # The others are derivatives in k.
     dmean: Real
@@ -106,15 +107,46 @@ def log_sine(y: Real) -> Real:
     return where(near, logarithm, 0.6931471805599453 - size - logarithm)
 
 
+class Energy(NamedTuple):
+    """U, and its partial derivatives."""
+
+    value: Real
+    in_statistic: Real
+    in_k: Real
+    in_k_k: Real
+
+
+def energy(k: Real, statistic: Real, dim: Real) -> Energy:
+    return Energy(k * statistic, k, statistic, 0.0)
+
+
+def energy_at(k: Real, y: Real, rule: Table) -> Energy:
+    return family.energy(k, family.statistic(k, y), entry(rule, DIM))
+
+
 def log_density(k: Real, log_peak: Real, y: Real, rule: Table) -> Real:
     """Of y."""
     uniform = (entry(rule, DIM) - 1) * log_sine(y) - entry(rule, LOG_SINE_INTEGRAL)
-    return uniform + (log_peak - k * family.statistic(k, y))
+    return uniform + (log_peak - energy_at(k, y, rule).value)
 
 
 def log_density_slope(k: Real, y: Real, rule: Table) -> Real:
     cosine = 2 / (1 + exp(2 * y)) - 1
-    return (entry(rule, DIM) - 1) * cosine - k * family.statistic_slope(y)
+    fall = energy_at(k, y, rule).in_statistic * family.statistic_slope(y)
+    return (entry(rule, DIM) - 1) * cosine - fall
+
+
+def trapezoids(dim: float, depth: float) -> list[tuple[float, float]]:
+    """Even steps in asinh(x), which widen in the exponential tails of a low dimension.
+
+    The hardest case is a tight law, whose t^2 is a Gamma variate. The step is fitted to that.
+    """
+    scale, root = 1.3 * math.sqrt(dim - 1), math.sqrt(2 * depth)
+    step = 1 / (0.165 * root + depth / 3 * (dim - 1) ** -0.78) / scale
+    end = math.hypot(root, depth * math.sqrt(2 / (dim - 1))) + 0.5 + 9 / (dim - 1)
+    count = math.ceil(math.asinh(end / scale) / step)
+    steps = [(n + 0.5) * step for n in range(-count, count)]
+    return [(scale * math.sinh(x), math.cosh(x)) for x in steps]
 
 
 DEPTH = 1  # its place in the table of nodes
@@ -173,6 +205,14 @@ def dy_dk(k: Real, t: Real, rule: Table, nodes: Table) -> Real:
     """At a fixed quantile: the mass that crosses the angle as k grows, over the density there."""
     tail = integrals(k, family.mean(k, rule), t, rule, nodes)
     return -(tail.excess * tail.mass + tail.first)
+
+
+def second_derivatives(k: Real, t: Real, rule: Table, nodes: Table) -> tuple[Real, Real]:
+    """By differentiating under the integral of `dy_dk`."""
+    terms = family.normalizer(k, rule)
+    excess, mass, first, second = integrals(k, terms.mean, t, rule, nodes)
+    in_y = excess + (excess * mass + first) * log_density_slope(k, log(t), rule)
+    return excess * first + second - terms.variance * mass, in_y / t
 
 
 def tail_mass(k: Real, mean: Real, t: Real, rule: Table, nodes: Table) -> Real:

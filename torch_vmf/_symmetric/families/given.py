@@ -7,7 +7,8 @@ from ..._backends.tables import Table
 from .common import nan_if_invalid as nan_if_invalid
 
 IS_AXIAL = False
-ACCEPTANCE = 1.0
+ACCEPTANCE, UNIFORMS = 1.0, 1
+SINGULAR_DIMS: tuple[int, ...] = ()
 NODES = {False: (1, 0.0), True: (1, 0.0)}
 
 

@@ -33,11 +33,15 @@ from .common import AFTER_HEADER, DIM, Window, exp_remainder, kl_slope, reach, r
 from .common import DERIVATIVES as DERIVATIVES
 from .common import Terms as Terms
 from .common import dy_dk as dy_dk
+from .common import energy as energy
 from .common import nan_if_invalid as nan_if_invalid
+from .common import second_derivatives as second_derivatives
 from .common import tail_mass as tail_mass
+from .common import trapezoids as trapezoids
 
-IS_AXIAL = False
-ACCEPTANCE = 0.51
+IS_AXIAL, READS_VERCOSINE = False, True
+ACCEPTANCE, UNIFORMS, COST = 0.51, 3, 10
+SINGULAR_DIMS: tuple[int, ...] = (2,)  # at the mode
 NODES = {False: (20, 18.0), True: (32, 28.0)}  # count and depth, for float32 and for float64
 
 _SHIFTS, _OFFSET, _COEFFICIENTS = AFTER_HEADER, AFTER_HEADER + 1, AFTER_HEADER + 2
@@ -77,6 +81,10 @@ def statistic(k: Real, y: Real) -> Real:
 
 def statistic_slope(y: Real) -> Real:
     return 2 * sigmoid(2 * y)
+
+
+def statistic_of_versines(k: Real, near: Real, far: Real) -> tuple[Real, Real]:
+    return -where(near < 1, log1p(where(near < 1, near, 0.0) * -0.5), log(far * 0.5)), 1 / far
 
 
 def normalizer(k: Real, rule: Table) -> Terms:

@@ -8,12 +8,13 @@ import torch
 from ..._backends import primitives
 from ..._backends.binding import Choices
 from ..._backends.tables import Table
-from . import given, power, vmf, vmf_3d, watson
+from . import cauchy, given, power, vmf, vmf_3d, watson
 from .common import header, node_entries
 from .interface import Draws, Family
 
 _GIVEN: Draws = given  # It has no density, so only the ops that draw may ask for it.
 _FAMILIES: dict[str, Family] = {
+    "cauchy": cauchy,
     "given": cast(Family, _GIVEN),
     "power": power,
     "vmf": vmf,

@@ -33,11 +33,15 @@ from ..._backends.tables import Table
 from . import common
 from .common import AFTER_HEADER, DIM, Window, kl_slope, reach
 from .common import dy_dk as dy_dk
+from .common import energy as energy
 from .common import nan_if_invalid as nan_if_invalid
+from .common import second_derivatives as second_derivatives
 from .common import tail_mass as tail_mass
+from .common import trapezoids as trapezoids
 
-IS_AXIAL = False
-ACCEPTANCE = 0.65
+IS_AXIAL, READS_VERCOSINE = False, False
+ACCEPTANCE, UNIFORMS, COST = 0.65, 3, 10
+SINGULAR_DIMS: tuple[int, ...] = ()
 NODES = {False: (16, 16.5), True: (28, 26.0)}  # count and depth, for float32 and for float64
 
 _ORDER, _COEFFICIENTS = AFTER_HEADER, AFTER_HEADER + 1
@@ -71,6 +75,10 @@ def statistic(k: Real, y: Real) -> Real:
 
 def statistic_slope(y: Real) -> Real:
     return 4 * sigmoid(2 * y) * sigmoid(-2 * y)
+
+
+def statistic_of_versines(k: Real, near: Real, far: Real) -> tuple[Real, Real]:
+    return near, 1.0
 
 
 def normalizer(k: Real, rule: Table) -> Terms:
@@ -204,17 +212,25 @@ def mode_and_width(k: Real, dim: Real) -> tuple[Real, Real]:
     return sqrt(odds), (1 + odds) / (4 * sqrt(odds * root))
 
 
-def propose(k: Real, dim: Real, u: Real, v: Real, w: Real) -> tuple[Real, Real]:
-    """Wood's (1994) rejection step. The Beta variate g1 / (g1 + g2) is Ulrich's (1984)."""
-    b, _ = _peak_odds(k, dim)
+def uniform_angle(dim: Real, u: Real, v: Real) -> tuple[Real, Real, Real, Real]:
+    """1 - cos(theta) and 1 + cos(theta) of a uniform point, by Ulrich's (1984) Beta variate.
+
+    The last two results are factors of -cos(theta).
+    """
     complement = -expm1(log(v) * (2 / (dim - 2 + 1e-30)))  # 1 - v^(2 / (d - 2)), and 1 at d = 2
     r = sqrt(complement)
     sine, cosine = sin_cos((u - 0.5) * (math.pi / 2))
     base, plus, minus = (1 - complement) / (1 + r), cosine + sine, cosine - sine
-    g1, g2 = base + r * plus * plus, base + r * minus * minus
-    odds = b * g1
-    e = (1 - b) * r * (2 * sine * cosine) / (g2 + odds)
-    return sqrt(odds / g2), log(w) >= (dim - 1) * log1pmx(e)  # NaN passes, and stays NaN.
+    return base + r * plus * plus, base + r * minus * minus, r, 2 * sine * cosine
+
+
+def propose(k: Real, dim: Real, u: Real, v: Real, w: Real) -> tuple[Real, Real]:
+    """Wood's (1994) rejection step."""
+    b, _ = _peak_odds(k, dim)
+    near, far, r, turn = uniform_angle(dim, u, v)
+    odds = b * near
+    e = (1 - b) * r * turn / (far + odds)
+    return sqrt(odds / far), log(w) >= (dim - 1) * log1pmx(e)  # NaN passes, and stays NaN.
 
 
 def window(k: Real, mean: Real, t: Real, dim: Real, depth: Real) -> Window:

@@ -7,7 +7,10 @@ import torch
 from ..._backends.primitives import Real, clamp, exp, expm1, log1p, polynomial, sqrt, where
 from ..._backends.tables import Table
 from .common import AFTER_HEADER, exp_quotient, exp_remainder
+from .common import energy as energy
 from .common import nan_if_invalid as nan_if_invalid
+from .common import second_derivatives as second_derivatives
+from .common import trapezoids as trapezoids
 from .vmf import DERIVATIVES as DERIVATIVES
 from .vmf import NODES as NODES
 from .vmf import Terms as Terms
@@ -15,11 +18,13 @@ from .vmf import assemble
 from .vmf import mode_and_width as mode_and_width
 from .vmf import node as node
 from .vmf import statistic as statistic
+from .vmf import statistic_of_versines as statistic_of_versines
 from .vmf import statistic_slope as statistic_slope
 from .vmf import window as window
 
-IS_AXIAL = False
-ACCEPTANCE = 1.0
+IS_AXIAL, READS_VERCOSINE = False, False
+ACCEPTANCE, UNIFORMS, COST = 1.0, 1, 10
+SINGULAR_DIMS: tuple[int, ...] = ()
 
 _SERIES_BELOW = 1.5  # Above this, the closed forms lose less than two digits.
 

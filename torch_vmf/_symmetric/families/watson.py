@@ -41,10 +41,13 @@ from ..._backends.tables import Table
 from . import common
 from .common import AFTER_HEADER, DEPTH, DIM, LOG_SINE_INTEGRAL, Window, node_entries
 from .common import dy_dk as dy_dk
+from .common import energy as energy
+from .common import second_derivatives as second_derivatives
 from .common import tail_mass as tail_mass
 
-IS_AXIAL = True
-ACCEPTANCE = 0.37
+IS_AXIAL, READS_VERCOSINE = True, True
+ACCEPTANCE, UNIFORMS, COST = 0.37, 3, 100
+SINGULAR_DIMS: tuple[int, ...] = ()
 NODES = {False: (16, 16.5), True: (32, 30.0)}  # count and depth, for float32 and for float64
 _WHOLE_NODES = {False: (30, 22.0), True: (56, 38.0)}  # likewise, for both sides of the peak
 
@@ -110,6 +113,11 @@ def statistic(k: Real, y: Real) -> Real:
 
 def statistic_slope(y: Real) -> Real:
     return 8 * sigmoid(2 * y) * sigmoid(-2 * y) * _cosine(y)
+
+
+def statistic_of_versines(k: Real, near: Real, far: Real) -> tuple[Real, Real]:
+    cosine = (far - near) * 0.5
+    return where(k < 0, -cosine * cosine, near * far), 2 * cosine
 
 
 def _cosine(y: Real) -> Real:
@@ -249,6 +257,12 @@ def mode_and_width(k: Real, dim: Real) -> tuple[Real, Real]:
     root = hypot(h, sqrt(dim - 1 + 0 * k))
     odds = where(h > 0, (dim - 1) / (root + absolute(h)), root - h)
     return sqrt(odds), (1 + odds) / (2 * sqrt(odds) * sqrt(root))
+
+
+def trapezoids(dim: float, depth: float) -> list[tuple[float, float]]:
+    """One rule for all, since in any dimension a narrow peak may trail off to the equator."""
+    steps = [(n - 63.5) * 0.079 for n in range(128)]
+    return [(2 * math.sinh(x), math.cosh(x)) for x in steps]
 
 
 def propose(k: Real, dim: Real, u: Real, v: Real, w: Real) -> tuple[Real, Real]:
