@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 import torch_vmf as tv
 from bench.step import direction_step, natural_step, normal_step, spherical_step
 from torch_vmf._backends import choice
+from torch_vmf._tensors import precision
 
 BATCH = 256
 STEPS = {
@@ -25,15 +26,27 @@ STEPS = {
     "vmf_prior": functools.partial(direction_step, tv.VonMisesFisher, vmf_prior=True),
     "power": functools.partial(direction_step, tv.PowerSpherical),
 }
-# Each operation of a formula is a launch in plain torch, and low dimensions add a recurrence.
+
+
+def log_prob_step(family, batch, dim, device):
+    """Without a `family`, the vector is a natural parameter."""
+    vector, x = torch.empty(2, batch, dim, device=device)
+    leaves = [vector.requires_grad_(), torch.empty(batch, device=device, requires_grad=True)]
+    build = family.from_direction if family else tv.VonMisesFisher.from_natural
+    leaves = leaves if family else leaves[:1]
+    return lambda: torch.autograd.grad(build(*leaves, False).log_prob(x).sum(), leaves)
+
+
+# Each step, with its most launches in plain torch: on a device with float64, and on one without.
 PORTABLE_BUDGETS = {
-    ("vmf", 2): 1000,
-    ("vmf", 3): 350,
-    ("vmf", 8): 870,
-    ("vmf", 50): 550,
-    ("from_natural", 50): 600,
-    ("power", 2): 650,
-    ("power", 50): 450,
+    "vmf": (STEPS["vmf"], 286, 295),
+    "from_direction": (STEPS["from_direction"], 269, 278),
+    "from_natural": (natural_step, 292, 300),
+    "power": (STEPS["power"], 262, 271),
+    "vmf_prior": (STEPS["vmf_prior"], 353, 379),
+    "watson": (functools.partial(direction_step, tv.Watson), 297, 306),
+    "log_prob": (functools.partial(log_prob_step, tv.VonMisesFisher), 63, 80),
+    "natural_log_prob": (functools.partial(log_prob_step, None), 72, 97),
 }
 
 
@@ -116,10 +129,14 @@ def test_a_triton_step_launches_no_more_than_a_normals(name, dim, gpu, triton):
     assert not gpu.copies
 
 
-@pytest.mark.parametrize(("name", "dim"), PORTABLE_BUDGETS)
-def test_a_portable_step_keeps_to_its_budget(name, dim, gpu):
-    gpu.warm(STEPS[name](BATCH, dim, "meta"))
-    assert len(gpu.launches) <= PORTABLE_BUDGETS[name, dim]
+@pytest.mark.parametrize("has_float64", [True, False])
+@pytest.mark.parametrize(("batch", "dim"), [(BATCH, 2), (BATCH, 3), (65536, 256)])
+@pytest.mark.parametrize("name", PORTABLE_BUDGETS)
+def test_a_portable_step_keeps_to_its_budget(name, batch, dim, has_float64, gpu, monkeypatch):
+    step, *budgets = PORTABLE_BUDGETS[name]
+    monkeypatch.setattr(precision, "_DEVICES_WITHOUT_FLOAT64", () if has_float64 else ("meta",))
+    gpu.warm(step(batch, dim, "meta"))
+    assert len(gpu.launches) <= budgets[not has_float64]
     assert not gpu.copies
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from .._tensors.chunks import chunks, distinct
 from .._tensors.geometry import broadcast_shape
 from .._tensors.precision import to_widest
-from .binding import Choices, in_torch
+from .binding import Choices
 from .choice import with_kernels
+from .fusion import evaluate
 from .operands import Form, batch_of, joint_batch
 from .tables import Table
 
@@ -103,18 +104,16 @@ def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tenso
         columns = job.columns.get(index)
         given += [tensor] if columns is None else [tensor[..., n] for n in columns]
     shape = functools.reduce(broadcast_shape, [tensor.shape for tensor in given])
-    bound = in_torch(job.formula, job.choices)
-    formula = lambda entries: bound(*([entries] if job.packed else entries), *job.constants)
+    call = job.formula, job.constants, job.choices, job.picks, job.packed
     if torch.onnx.is_in_onnx_export():  # There, writing to a table would fix the batch's size.
         # Each step at rank 0 would take several nodes: see `onnx`.
-        values = formula([to_widest(torch.atleast_1d(x)) for x in given])
-        picked = [values[pick].to(job.dtype).expand(1, *shape)[0] for pick in job.picks]
+        values = evaluate([to_widest(torch.atleast_1d(x)) for x in given], *call)
+        picked = [value.to(job.dtype).expand(1, *shape)[0] for value in values]
         return [torch.stack(picked, -1)] if job.stacked else picked
     results = job.new_results(like, shape)
     targets = results[0].unbind(-1) if job.stacked else results
     for chunk in chunks(shape, _SCRATCH_BYTES_PER_NANOSECOND * job.cost, like):
         entries = [to_widest(distinct(tensor.expand(shape)[chunk])) for tensor in given]
-        values = formula(entries)
-        for target, pick in zip(targets, job.picks, strict=True):
-            target[chunk] = values[pick]
+        for target, value in zip(targets, evaluate(entries, *call), strict=True):
+            target[chunk] = value
     return results

@@ -1,7 +1,7 @@
 """Constants that formulas read: tables of numbers, and power series."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,15 @@ from .._tensors.precision import constant, stored_constant
 
 
 class Table:
-    """Numbers that kernels read from memory, so that new values need no new compilation."""
+    """Numbers that kernels read from memory, so that new values need no new compilation.
 
-    def __init__(self, values: Iterable[float]) -> None:
-        self.values = tuple(map(float, values))
+    If they serve only float32, `in_float64` may give their namesakes for float64: see `pieces`.
+    """
+
+    def __init__(
+        self, values: Iterable[float], in_float64: "Callable[[], Table] | None" = None
+    ) -> None:
+        self.values, self.in_float64 = tuple(map(float, values)), in_float64
 
     def on(self, device: torch.device) -> Tensor:
         return stored_constant(self.values, torch.float64, device)

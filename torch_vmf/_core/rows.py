@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._backends.choice import with_kernels
-from .._tensors.chunks import chunks
+from .._tensors.chunks import in_chunks
 from .._tensors.geometry import across, direction_or_zero, length, row_dot, unit
 from .._tensors.precision import to_widest, widest_dtype
 from .op import Gradients, Needs, Op, Scalars, Vectors, scale_gradient
@@ -89,12 +89,10 @@ class CoordinateVariance(Op, name="direction_CoordinateVariance"):
 
 @with_kernels("numba", "triton")
 def lengths(vector: Tensor) -> Tensor:
-    shape = vector.shape[:-1]
-    out = vector.new_empty(shape, dtype=widest_dtype(vector.device))
-    for chunk in chunks(shape, 24 * vector.shape[-1], vector):
-        sizes = length(vector[chunk]).squeeze(-1)
-        out[chunk] = torch.where(vector[chunk].isfinite().all(-1), sizes, torch.nan)
-    return out
+    sizes = in_chunks(length, 24 * vector.shape[-1], 1, vector).squeeze(-1).contiguous()
+    # Only an infinite entry overflows a row that was widened. In any other it has given NaN.
+    is_widened = sizes.dtype == torch.float64 != vector.dtype
+    return sizes.nan_to_num(*[torch.nan] * 3) if is_widened else sizes.detach()  # no view
 
 
 @with_kernels("numba", "triton")

@@ -15,6 +15,7 @@ from torch import Generator, Tensor
 from .._backends.binding import Choices
 from .._backends.choice import with_kernels
 from .._backends.elementwise import Elementwise
+from .._backends.fusion import evaluate
 from .._backends.primitives import Real
 from .._backends.tables import Table
 from .._core.op import (
@@ -126,6 +127,10 @@ class SecondAngleDerivatives(_AtAngle, name="angle_SecondAngleDerivatives"):
 family: Family = UNBOUND  # Binding replaces this.
 
 
+def _propose(k: Real, u: Real, v: Real, w: Real, dim: int) -> Any:
+    return family.propose(family.nan_if_invalid(k), dim, u, v, w)
+
+
 def first_derivative(k: Real, t: Real, rule: Table, nodes: Table) -> Any:
     return (family.dy_dk(family.nan_if_invalid(k), t, rule, nodes),)
 
@@ -165,16 +170,17 @@ def draw_half_tangents(
 ) -> Tensor:
     """In the widest dtype. A row whose proposals all fail is NaN."""
     record, tries = family_for(family, dim), _tries(family, dim, k)
-    valid_k = record.nan_if_invalid(to_widest(distinct(k).contiguous()))
-    uniforms = valid_k.new_empty((record.UNIFORMS, tries, *k.shape))
-    uniforms = uniforms.uniform_(generator=generator).clamp_(min=torch.finfo(valid_k.dtype).eps / 4)
-    t, rejected = record.propose(valid_k, dim, *uniforms.expand(3, *uniforms.shape[1:]))
+    given = to_widest(distinct(k).contiguous())
+    uniforms = given.new_empty((record.UNIFORMS, tries, *k.shape))
+    uniforms = uniforms.uniform_(generator=generator).clamp_(min=torch.finfo(given.dtype).eps / 4)
+    entries = given, *uniforms.expand(3, *uniforms.shape[1:])
+    t, rejected = evaluate(entries, _propose, (dim,), specialize(family, dim))
     if tries > 1 or rounds == 1:
         t = t.masked_fill(rejected, math.nan)
         return t.gather(0, rejected.to(torch.uint8).argmin(0, keepdim=True))[0]
     t = t.expand(1, *k.shape)[0]
     if record.ACCEPTANCE < 1 and len(again := rejected.view(-1).nonzero()[:, 0]):
-        is_shared = valid_k.dim() <= 1 and valid_k.numel() == 1  # Then it stays one value.
-        rest = valid_k.expand(len(again)) if is_shared else k.reshape(-1)[again]
+        is_shared = given.dim() <= 1 and given.numel() == 1  # Then it stays one value.
+        rest = given.expand(len(again)) if is_shared else k.reshape(-1)[again]
         t.view(-1)[again] = draw_half_tangents(rest, family, dim, generator, rounds - 1)
     return t

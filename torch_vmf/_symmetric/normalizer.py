@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._backends.elementwise import Elementwise
+from .._backends.pieces import tabulated
 from .._backends.primitives import Real
 from .._backends.tables import Table
 from .._core.gradients import fused_scale_gradient, multiply
@@ -87,7 +88,7 @@ def terms_kernel(
 ) -> Elementwise:
     """Terms as accurate as `dtype`. With `table_dtype`, they come as one table."""
     return Elementwise(
-        _all_terms,
+        all_terms,
         [rule_for(family, dim, dtype)],
         table_dtype or dtype,
         picks=[family_for(family, dim).Terms._fields.index(name) for name in names],
@@ -192,7 +193,8 @@ class SquareTerm(NaturalTerm, name="SquareTerm"):
 family: Family = UNBOUND  # Binding replaces this.
 
 
-def _all_terms(k: Real, rule: Table) -> Any:
+@tabulated
+def all_terms(k: Real, rule: Table) -> Any:
     return family.normalizer(family.nan_if_invalid(k), rule)
 
 

@@ -21,13 +21,10 @@ from .._tensors.precision import to_widest, widest_dtype
 from .._tensors.torch_internals import can_read_values
 from .density import FAR, signed_versines
 from .families.common import DIM, LOG_AREA
-from .families.interface import UNBOUND, Family
-from .normalizer import square_term, term
+from .normalizer import all_terms, square_term, term
 from .pairs import PairFormulas, PairOp, zero_if_uniform
 from .parameters import SMOOTH_BELOW, Natural, Parameters, Polar, parameters
 from .versine import versine
-
-family: Family = UNBOUND  # Binding replaces this.
 
 # In the moment-generating function, q stands for the argument, and has no normaliser.
 EXPECTED_LIKELIHOOD, BHATTACHARYYA, MGF = 0, 1, 2
@@ -67,7 +64,7 @@ def _overlap(
     h = 1 - 0.5 * (kind == BHATTACHARYYA)
     if kind == MGF:
         q_partition, q_peak = 0 * q_k, q_k
-    joint = family.normalizer(h * length, rule)
+    joint = all_terms(h * length, rule)
     shortfall = 2 * p_k * q_k * versine / (p_k + q_k + length)
     diffuse = joint.log_partition - h * (p_partition + q_partition)
     tight = h * (p_peak + q_peak - shortfall) - joint.log_peak
@@ -115,7 +112,7 @@ def _overlap_gradients(
         q_a, q_mean = 0 * q_k, 1 + 0 * q_k
     if kind == BHATTACHARYYA:
         grad = -0.5 * grad
-    terms = family.normalizer(h * sides.length + 0 * (p_a + q_a), rule)  # NaN if a law is invalid
+    terms = all_terms(h * sides.length + 0 * (p_a + q_a), rule)  # NaN if a law is invalid
     joint = _Joint(terms.a, terms.mean, h * terms.a_over_k)
     p_pull, q_pull = -joint.a_over_s * q_k, -joint.a_over_s * p_k
     if not p_natural:

@@ -4,24 +4,38 @@ A point is an angle from its family, a uniform tangent and one reflection. The g
 a finite difference at a fixed seed: see `cotangents`.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
 
 from .._backends.choice import with_kernels
+from .._backends.fusion import evaluate
 from .._backends.primitives import Real, absolute, rsqrt, where
+from .._backends.tables import Series
 from .._core.gradients import limit_derivatives
 from .._core.op import Gradients, Needs, Op, Scalars, Vectors, is_differentiated, new_seed
-from .._tensors.chunks import chunks, distinct
-from .._tensors.geometry import broadcast_shape, direction_or_zero, expanded, row_dot
-from .._tensors.precision import result_dtype, rounds_products, to_widest
+from .._tensors.chunks import chunks, distinct, in_chunks
+from .._tensors.geometry import (
+    broadcast_shape,
+    direction_or_zero,
+    expanded,
+    row_dot,
+    unit,
+    unit_and_length,
+)
+from .._tensors.precision import constant, result_dtype, rounds_products, to_widest
 from .._tensors.stop_gradient import stop_gradient
 from .angle import AngleDerivative, ImplicitAngle, draw_half_tangents, scratch_bytes
-from .families.common import exp_remainder, sine_and_versine
+from .families.common import sine_and_versine
 from .parameters import Natural, Parameters
 
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in `natural`"
+
+# (exp(x) - 1 - x) / x^2, for |x| <= 1
+_remainder = Series([1 / math.factorial(n + 2) for n in range(17)], 10)
 
 
 def draw(
@@ -71,11 +85,12 @@ class Rsample(Sample, name="sample_Rsample"):
         constants = self.family, loc.shape[-1], result_dtype(loc.dtype)
         if natural:
             loc = limit_derivatives(loc, 0, _NO_SECOND_DERIVATIVE)
+        mu, length = direction_or_zero(loc)
         if chord is not None:
-            x = x + stop_gradient(direction_or_zero(loc)[0] + chord - x)
+            x = x + stop_gradient(mu + chord - x)
         t = ImplicitAngle.apply(k, to_widest(t), *constants)
         dy_dk = AngleDerivative.apply(k, t, *constants) if needs[1] or natural else 0 * t
-        grad_loc, grad_k = pull_back(grad, x, loc, k, t, dy_dk, False, natural)
+        grad_loc, grad_k = pull_back(grad, x, mu, length, _columns(k, t, dy_dk), False, natural)
         return grad_loc if needs[0] else None, grad_k if needs[1] else None
 
     def fused_pullback(
@@ -149,7 +164,7 @@ def reflection(
     over_length = rsqrt(loc_loc)
     if natural:
         over_length = where(loc_loc == 0, 0.0, over_length)
-    turn = z_loc * over_length / (1 + absolute(loc_1 * over_length))
+    turn = z_loc * over_length / (1 + absolute(loc_1) * over_length)
     head = where(loc_1 < 0, turn, -turn)
     if natural:
         head = where(loc_loc == 0, cosine / scale, head)
@@ -175,11 +190,10 @@ def cotangents(
     if natural:
         diffuse = k < 1
         small, g_x = where(diffuse, k, 0.0), g_across + x_mu * g_mu
-        lag = small * x_mu * x_mu * exp_remainder(-small * x_mu)
-        turn = where(diffuse, -lag / (dim - 1), 1 / where(diffuse, 1.0, k))
-        flow = where(diffuse, (1 + 0 * k) / (dim - 1), 0.0)
+        flow, fall = where(diffuse, 0 * k + 1 / (dim - 1), 0.0), -small * x_mu
+        turn = where(diffuse, flow * fall * x_mu * _remainder(fall), 1 / where(diffuse, 1.0, k))
         of_grad, of_sample = turn * x_mu + flow, -turn * g_mu - flow * g_x
-        of_direction = grad_k + flow * (g_x * x_mu - g_mu)
+        of_direction = grad_k - flow * (g_mu - g_x * x_mu)
     return Cotangents(of_grad, of_sample, of_direction, grad_k)
 
 
@@ -208,11 +222,12 @@ def draw_points(
         results.append(loc.new_empty(shape, dtype=angle_dtype(loc.dtype, k.dtype, natural)))
     if outputs > 2:
         results.append(torch.empty_like(results[0]))
-    row_bytes = scratch_bytes(family, dim, k) + (24 if loc.numel() == dim else 48) * dim
+    row_bytes = max(scratch_bytes(family, dim, k), (24 if loc.numel() == dim else 32) * dim)
     loc, k, spare = loc.expand_as(results[0]), k.expand(shape), results[0].numel() // 4
     for chunk in chunks(shape, row_bytes, loc, spare):
         t = draw_half_tangents(k[chunk], family, dim, generator)
-        mu = direction_or_zero(distinct(loc[chunk], event_rank=1))[0]
+        vector, column = distinct(loc[chunk], event_rank=1), k[chunk].unsqueeze(-1)
+        mu = _natural_direction(vector, column) if natural else unit(vector).nan_to_num_(0, 0, 0)
         out = results[0][chunk]
         x = out if out.dtype.itemsize > 2 else torch.empty_like(out, dtype=torch.float32)
         _place(x, mu.to(x.dtype), t, generator, natural)
@@ -225,12 +240,18 @@ def draw_points(
     return tuple(results)
 
 
+def _natural_direction(natural: Tensor, k: Tensor) -> Tensor:
+    """From its length, a column. It is zero where that is NaN, or too small to keep its digits."""
+    k = to_widest(distinct(k))
+    return torch.where(k >= torch.finfo(k.dtype).tiny, natural / k, constant((0.0,), k))
+
+
 def _place(z: Tensor, mu: Tensor, t: Tensor, generator: Generator | None, natural: bool) -> None:
     """Fill `z` with points at these angles from `mu`, in uniform directions."""
     z.normal_(generator=generator)
     z[..., 0] = 0
     if z.shape[-1] < 8:  # So few entries could all be zero, which would leave no direction.
-        z[..., 1].masked_fill_(z[..., 1] == 0, 2**-30)
+        z[..., 1].add_(2**-60)
     # A matrix product rounds its factors where TF32 or bfloat16 is allowed.
     is_exact = z.dtype == torch.float64 or not rounds_products(z)
     rows, is_single = z.view(-1, z.shape[-1]), is_exact and mu.numel() == mu.shape[-1]
@@ -238,9 +259,9 @@ def _place(z: Tensor, mu: Tensor, t: Tensor, generator: Generator | None, natura
         z_mu = torch.mv(rows, mu.view(-1), out=z.new_empty(rows.shape[0])).view(t.shape)
     else:
         z_mu = (z * mu).sum(-1)
-    z_z, z_mu, mu_1 = to_widest((z * z).sum(-1)), to_widest(z_mu), to_widest(mu[..., 0])
-    mu_mu = to_widest(mu).square().sum(-1)
-    scale, along, head, _ = reflection(t, z_z, z_mu, mu_mu, mu_1, natural)
+    z_z, z_mu, wide = to_widest((z * z).sum(-1)), to_widest(z_mu), to_widest(mu)
+    mu_mu, mu_1 = wide.square().sum(-1), wide[..., 0]
+    scale, along, head, _ = evaluate((t, z_z, z_mu, mu_mu, mu_1), reflection, (natural,))
     z[..., 0] = head
     z.mul_(scale.to(z.dtype).unsqueeze(-1))
     along = along.to(z.dtype).unsqueeze(-1)
@@ -270,39 +291,48 @@ def sample_backward(
     t: Tensor,
     family: str,
     needs_k: bool,
-    *flags: bool,
+    is_chord: bool,
+    natural: bool,
 ) -> tuple[Tensor, Tensor]:
-    shape, dtype = t.shape, result_dtype(loc.dtype)
-    dy_dk = AngleDerivative(k, t, family, x.shape[-1], dtype).forward() if needs_k else t
-    grad_loc, grad_k = x.new_empty(x.shape), t.new_empty(shape)
-    loc, k = loc.expand_as(x), k.expand(shape)
-    for chunk in chunks(shape, 64 * x.shape[-1] + 256, x):
-        rows = grad[chunk], x[chunk], distinct(loc[chunk], event_rank=1)
-        scalars = k[chunk], t[chunk], dy_dk[chunk]
-        grad_loc[chunk], grad_k[chunk] = pull_back(*rows, *scalars, *flags)
-    return grad_loc, grad_k
+    dim, dtypes = x.shape[-1], (x.dtype, t.dtype)
+
+    def of_chunk(grad: Tensor, x: Tensor, loc: Tensor, *columns: Tensor) -> Any:
+        loc, k = distinct(loc, event_rank=1), columns[0]
+        mu, length = (_natural_direction(loc, k), k) if natural else unit_and_length(loc)[:2]
+        grads = pull_back(grad, x, mu, length, columns, is_chord, natural)
+        return tuple(part.to(dtype).contiguous() for part, dtype in zip(grads, dtypes, strict=True))
+
+    k, t = to_widest(distinct(k)), to_widest(t)
+    dy_dk = AngleDerivative(k, t, family, dim, result_dtype(loc.dtype)).forward() if needs_k else t
+    return in_chunks(of_chunk, 56 * dim + 256, 1, grad, x, loc, *_columns(k, t, dy_dk))
+
+
+def _columns(*scalars: Tensor) -> list[Tensor]:
+    return [to_widest(scalar).unsqueeze(-1) for scalar in scalars]
 
 
 def pull_back(
     grad: Tensor,
     x: Tensor,
-    loc: Tensor,
-    k: Tensor,
-    t: Tensor,
-    dy_dk: Tensor,
+    mu: Tensor,
+    length: Tensor,
+    columns: Sequence[Tensor],
     is_chord: bool,
     natural: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Each row's gradients in `loc` and `k`. It can be differentiated."""
-    (mu, length), grad, x = direction_or_zero(loc), to_widest(grad), to_widest(x)
+    """Each row's gradients in `length * mu` and in k. It can be differentiated.
+
+    The columns are k, t and dy/dk, in the widest dtype.
+    """
+    grad, x = to_widest(grad), to_widest(x)
     x = x + mu if is_chord else x
     # A row that is NaN and has no cotangent gets harmless numbers, and so gives zero.
     dropped = x[..., :1].isnan() & (grad == 0).all(-1, keepdim=True)
     x = x.masked_fill(dropped, 0)
-    t, dy_dk, k = (to_widest(s).unsqueeze(-1).masked_fill(dropped, 1) for s in (t, dy_dk, k))
+    k, t, dy_dk = (column.masked_fill(dropped, 1) for column in columns)
     x_mu, g_mu = row_dot(x, mu), row_dot(grad, mu)
-    g_across = row_dot(grad, x) - x_mu * g_mu
-    parts = cotangents(t, dy_dk, k, g_across, g_mu, x_mu, x.shape[-1], natural)
-    grad_loc = parts.of_grad * grad + parts.of_sample * x
-    grad_loc = grad_loc + parts.of_direction * mu if natural else grad_loc / length
-    return grad_loc, parts.concentration.squeeze(-1)
+    g_across = row_dot(grad, x).addcmul(x_mu, g_mu, value=-1)
+    given = t, dy_dk, k, g_across, g_mu, x_mu
+    of_grad, of_sample, of_direction, grad_k = evaluate(given, cotangents, (x.shape[-1], natural))
+    grad_loc = (of_grad * grad).addcmul(of_sample, x)
+    return grad_loc.addcmul(of_direction, mu) if natural else grad_loc / length, grad_k.squeeze(-1)

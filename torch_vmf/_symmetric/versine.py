@@ -20,6 +20,7 @@ from .._tensors.geometry import (
     dot,
     is_pairwise,
     unit,
+    unit_and_length,
 )
 from .._tensors.precision import cast, result_dtype, rounds_products, to_widest, widest_dtype
 from .._tensors.torch_internals import can_read_values
@@ -47,7 +48,11 @@ class Versine(Op, name="versine_Versine"):
         return self.empty(dtype=self.dtype)
 
     def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
-        return self._each_side(needs, lambda x, y: pull_back(grad, None, x, y, False))
+        def gradient(moved: Tensor, fixed: Tensor) -> Tensor:
+            (mu, length), towards = direction_or_zero(moved), direction_or_zero(fixed)[0]
+            return pull_back(grad, None, mu, length, ~mu.any(-1, keepdim=True), towards, False)
+
+        return self._each_side(needs, gradient)
 
     def fused_pullback(self, grad: Tensor, needs: Needs) -> Gradients:
         return self._each_side(
@@ -155,18 +160,23 @@ def compute_versines(first: Tensor, second: Tensor, dtype: torch.dtype) -> Tenso
 def versine_backward(
     pull: Tensor, radial: Tensor | None, moved: Tensor, fixed: Tensor, natural: bool
 ) -> Tensor:
-    return pull_back(pull, radial, moved, fixed, natural).to(pull.dtype).contiguous()
+    moved_rows, towards = unit_and_length(moved), unit(fixed).nan_to_num_(0, 0, 0)
+    return pull_back(pull, radial, *moved_rows, towards, natural).to(pull.dtype).contiguous()
 
 
 def pull_back(
-    pull: Tensor, radial: Tensor | None, moved: Tensor, fixed: Tensor, natural: bool
+    pull: Tensor,
+    radial: Tensor | None,
+    mu: Tensor,
+    length: Tensor,
+    is_bad: Tensor,
+    towards: Tensor,
+    natural: bool,
 ) -> Tensor:
     """It can be differentiated. A row with no direction adds nothing, and gets NaN if pulled."""
-    (mu, length), pull = direction_or_zero(moved), to_widest(pull).unsqueeze(-1)
-    result = -across(contract(pull, direction_or_zero(fixed)[0], moved.shape), mu)
+    result = across(contract(-to_widest(pull).unsqueeze(-1), towards, mu.shape), mu)
     if radial is not None:
-        result = result + to_widest(radial).unsqueeze(-1).sum_to_size(length.shape) * mu
+        result = result.addcmul(to_widest(radial).unsqueeze(-1).sum_to_size(length.shape), mu)
     if natural:
         return result
-    lacks = (mu == 0).all(-1, keepdim=True) & (result != 0).any(-1, keepdim=True)
-    return result * (torch.where(lacks, torch.nan, 1.0) / length)
+    return result / length.masked_fill(is_bad & result.any(-1, keepdim=True), torch.nan)

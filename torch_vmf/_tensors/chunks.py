@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from .geometry import broadcast_shape
-from .torch_internals import has_values
+from .torch_internals import is_traced
 
 # Scratch that fits a CPU's cache would leave other devices waiting for their next launch.
 _CPU_SCRATCH_BYTES, _DEVICE_SCRATCH_BYTES = 2**22, 2**27
+# Each chunk repeats every launch, so on those devices this many rows stay whole, within a limit.
+_WHOLE_ROWS, _MOST_WHOLE_BYTES = 2**16, 2**30
 
 
 def rows_per_chunk(bytes_each: float, device: torch.device, spare_bytes: int = 0) -> int:
@@ -21,16 +24,24 @@ def rows_per_chunk(bytes_each: float, device: torch.device, spare_bytes: int = 0
     return max(1, int(max(least, spare_bytes) / bytes_each))
 
 
+def _chunk_size(
+    shape: torch.Size, bytes_each: float, like: Tensor, spare_bytes: int = 0
+) -> int | None:
+    """None if the array stays whole."""
+    if is_traced(like):
+        return None
+    if not like.is_cpu:
+        spare_bytes = max(spare_bytes, min(math.ceil(_WHOLE_ROWS * bytes_each), _MOST_WHOLE_BYTES))
+    size = rows_per_chunk(bytes_each, like.device, spare_bytes)
+    return size if shape.numel() > size else None
+
+
 def chunks(
     shape: torch.Size, bytes_each: float, like: Tensor, spare_bytes: int = 0
 ) -> Iterator[tuple[int | slice, ...]]:
     """Indices that cut an array into contiguous pieces. A traced call is left whole."""
-    if not (has_values(like) or like.is_meta):
-        yield ()
-        return
-    size = rows_per_chunk(bytes_each, like.device, spare_bytes)
-    if shape.numel() <= size:
-        yield from [()] if shape.numel() else []
+    if (size := _chunk_size(shape, bytes_each, like, spare_bytes)) is None:
+        yield from [()] if is_traced(like) or shape.numel() else []
         return
     axis = next(axis for axis in range(len(shape)) if shape[axis + 1 :].numel() <= size)
     step = size // shape[axis + 1 :].numel()
@@ -42,7 +53,7 @@ def chunks(
 def in_chunks(function: Callable[..., Any], bytes_each: int, rank: int, *tensors: Tensor) -> Any:
     """`function(*tensors)`, a few rows at a time. The axes before the last `rank` broadcast."""
     batch = functools.reduce(broadcast_shape, [tensor.shape[:-rank] for tensor in tensors])
-    if batch.numel() <= rows_per_chunk(bytes_each, tensors[0].device):
+    if _chunk_size(batch, bytes_each, tensors[0]) is None:
         return function(*tensors)
     outputs: list[Tensor] = []
     for chunk in chunks(batch, bytes_each, tensors[0]):

@@ -66,7 +66,8 @@ def _rescaled(vector: Tensor) -> tuple[Tensor, Tensor | None]:
     wide = to_widest(vector)
     if wide.dtype == torch.float64 != vector.dtype:
         return wide, None
-    largest = largest_entries(wide)
+    largest = stop_gradient(wide).abs().amax(-1, keepdim=True)
+    largest = largest.clamp(min=torch.finfo(wide.dtype).tiny)
     return wide / largest, largest
 
 
@@ -83,16 +84,24 @@ def unit(vector: Tensor) -> Tensor:
     return vector / row_dot(vector, vector).sqrt()
 
 
+def unit_and_length(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`direction_or_zero` where no derivative is wanted, and which rows have no direction."""
+    vector, scale = _rescaled(vector)
+    root = row_dot(vector, vector).sqrt()
+    is_bad, lengths = (root / root).isnan(), root if scale is None else root * scale
+    return (vector / root).masked_fill(is_bad, 0), lengths.masked_fill(is_bad, 1), is_bad
+
+
 def direction_or_zero(vector: Tensor) -> tuple[Tensor, Tensor]:
     """`unit` and `length`. A row with no direction gets zeros, a length of 1 and no gradient."""
-    is_bad = unit(vector.detach()).sum(-1, keepdim=True).isnan()
+    is_bad = unit_and_length(vector.detach())[2]
     vector = vector.masked_fill(is_bad, 1)
     return unit(vector).masked_fill(is_bad, 0), length(vector).masked_fill(is_bad, 1)
 
 
 def across(vector: Tensor, direction: Tensor) -> Tensor:
     """The part of `vector` that is orthogonal to a unit vector."""
-    return vector - row_dot(vector, direction) * direction
+    return vector.addcmul(row_dot(vector, direction), direction, value=-1)
 
 
 def as_matrices(

@@ -110,6 +110,11 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
 
 
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a graph is being recorded, or the tensor is fake."""
+    return torch.compiler.is_compiling() or not (has_values(tensor) or tensor.is_meta)
+
+
 def can_read_values(*tensors: Tensor) -> bool:
     """Whether Python can branch on them, with no wait for a device and under no transform."""
     return is_plain(*tensors) and tensors[0].is_cpu

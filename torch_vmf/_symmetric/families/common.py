@@ -9,6 +9,7 @@ which the density falls by the rule's depth, and its `node` the integrand at a s
 import math
 from typing import Any, NamedTuple
 
+from ..._backends.pieces import tabulated
 from ..._backends.primitives import (
     Real,
     absolute,
@@ -178,8 +179,8 @@ def reach(fall: Real, curvature: Real, depth: Real) -> Real:
     """Where a parabola with this slope and curvature has fallen by `depth`."""
     size = sqrt(curvature * (2 * depth))
     ratio = fall / size
-    root = hypot(ratio, like(ratio, 1.0))
-    return 2 * depth / size * where(ratio > 0, 1 / (absolute(ratio) + root), root - ratio)
+    total = absolute(ratio) + hypot(ratio, like(ratio, 1.0))
+    return 2 * depth * where(ratio > 0, 1 / total, total) / size
 
 
 def integrals(k: Real, mean: Real, t: Real, rule: Table, nodes: Table) -> TailIntegrals:
@@ -201,10 +202,15 @@ def integrals(k: Real, mean: Real, t: Real, rule: Table, nodes: Table) -> TailIn
     )
 
 
+@tabulated
+def _mean(k: Real, rule: Table) -> Any:
+    return (family.mean(family.nan_if_invalid(k), rule),)
+
+
 def dy_dk(k: Real, t: Real, rule: Table, nodes: Table) -> Real:
     """At a fixed quantile: the mass that crosses the angle as k grows, over the density there."""
-    tail = integrals(k, family.mean(k, rule), t, rule, nodes)
-    return -(tail.excess * tail.mass + tail.first)
+    tail = integrals(k, _mean(k, rule)[0], t, rule, nodes)
+    return -tail.excess * tail.mass - tail.first
 
 
 def second_derivatives(k: Real, t: Real, rule: Table, nodes: Table) -> tuple[Real, Real]:

@@ -36,7 +36,8 @@ def specialize(name: str, dim: float, dtype: torch.dtype = torch.float64) -> Cho
 def rule_for(name: str, dim: float, dtype: torch.dtype) -> Table:
     """A family's constants at one dimension, for results as accurate as `dtype`."""
     family = family_for(name, dim)
-    return Table([*header(dim, family.IS_AXIAL), *family.constants(dim, dtype)])
+    wider = None if dtype == torch.float64 else lambda: rule_for(name, dim, torch.float64)
+    return Table([*header(dim, family.IS_AXIAL), *family.constants(dim, dtype)], wider)
 
 
 @functools.cache

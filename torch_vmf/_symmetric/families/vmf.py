@@ -251,10 +251,10 @@ def window(k: Real, mean: Real, t: Real, dim: Real, depth: Real) -> Window:
     # Rounding the rest moves the window's end, or the nodes together, which does little harm.
     c, odds_, square = sqrt(narrow(cosine_square)), narrow(odds), narrow(versine) * 0.5
     s, power = narrow(bounded) * c, like(c, dim - 2)
-    curvature = 2 * narrow(decay) + power * where(inwards, 1 + square, 5.9 * square)
-    step = reach(where(inwards, 2 * slope, -2 * slope), curvature + 1e-30, like(c, depth))
+    bend = narrow(decay) + power * 0.5 * where(inwards, 1 + square, 5.9 * square)
+    step = reach(where(inwards, slope, -slope), bend + 1e-30, like(c, depth * 0.5))  # all halved
     room = c * c / (1 + s)  # 1 - s
-    step = where(inwards, where(step < 1, -step, -1.0), step)
+    step = where(inwards, -clamp(step, 0.0, 1.0), step)
     left = room - step * s
     step = where(left > 0, step, room / s)
     end = sqrt(where(left > 0, left, 0.0) * (1 + s + step * s))  # c there
