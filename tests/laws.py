@@ -135,7 +135,7 @@ LAWS = {
     ),
     "uniform": Entry(_uniform, has_parameters=False, backends=BOTH),
     "power": Entry(_directed(tv.PowerSpherical), lacks=("kl_from_uniform",)),
-    "cauchy": Entry(_directed(tv.SphericalCauchy), lacks=("kl_to_itself",)),
+    "cauchy": Entry(_directed(tv.SphericalCauchy)),
     "saw": Entry(_directed(tv.Saw, _soft_step), lacks=ONE_WAY),
     "mixture": Entry(_mixture, lacks=tuple(sorted(PARTS.keys() - {"mean", *VARIANCES}))),
     "watson": Entry(_watson, ROUND_AXES),

@@ -1,18 +1,19 @@
 """The spherical Cauchy distribution."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.distributions import register_kl
 
 from ._backends.onnx import keeps_digits
+from ._core import validation
 from ._core.distribution import kl_to_uniform
-from ._core.gradients import multiply, replace_rows
+from ._core.gradients import Masked, multiply, nan_unless, replace_rows
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import Moments
-from ._symmetric.normalizer import terms
-from ._tensors.precision import to_widest
+from ._symmetric.normalizer import term, terms
+from ._symmetric.versine import versine
+from ._tensors.geometry import expanded
+from ._tensors.precision import cast, result_dtype, to_widest
 from .uniform import SphericalUniform
 
 
@@ -44,14 +45,45 @@ class SphericalCauchy(DirectedDistribution):
         """The mean cosine is (1 - across) k / (d - 1 + k)."""
         m, k = self.dim - 1, to_widest(self._concentration)
         along, across = terms(("along", "across"), k, self.dim, self._family)
-        k = replace_rows(k, (k >= 0) & (k < math.inf), event_rank=0, fill=0).values
+        k = _harmless(k).values
         rest = m / (m + k)
         share = torch.where(k < m, k / (m + k), 1 - rest)  # The quotient's derivative cancels.
         return Moments(multiply(share, 1 - across), rest + multiply(share, across), along, across)
 
 
+def _harmless(x: Tensor) -> Masked:
+    """Zero in place of a concentration or a versine that is out of range."""
+    return replace_rows(x, (x >= 0) & x.isfinite(), event_rank=0, fill=0)
+
+
+@register_kl(SphericalCauchy, SphericalCauchy)
+@keeps_digits
+def _kl_cauchy_cauchy(p: SphericalCauchy, q: SphericalCauchy) -> Tensor:
+    """A conformal map of the sphere makes q uniform, and leaves p in its family.
+
+    Each law is a point of hyperbolic space, log s from the origin. The map keeps their distance h,
+    which the law of cosines gives. The notation is that of `_symmetric.families.cauchy`.
+    """
+    shape, dtype, a = p._joint_shape(q), result_dtype(p._dtype, q._dtype), (p.dim - 1) / 2
+    validation.check_same_device("p", p._vector, "q", q._vector)
+    given = p._concentration, q._concentration, versine(p._vector, q._vector, dtype)
+    (p_k, q_k, w), masks = zip(*(_harmless(to_widest(x)) for x in given), strict=True)
+    p_s, q_s = (1 + p_k / a).sqrt(), (1 + q_k / a).sqrt()
+    apart = (p_k / p_s) * (q_k / q_s) * w / (4 * a * a)
+    excess = ((p_k - q_k) / (a * (p_s + q_s))).square() / (2 * p_s * q_s) + apart  # cosh(h) - 1
+    x = excess * (excess + 2)
+
+    is_close = x < 1e-4  # The root has no derivative at 0, so there the log is expanded.
+    small, series = x.where(is_close, 0), 0 * w
+    for n in range(4, 0, -1):
+        series = small * ((a + n - 1) / (a + n - 0.5)) * (1 / n - series)
+    rise = excess + x.where(~is_close, 1).sqrt()  # exp(h) - 1
+    kl = term("kl", a * rise * (rise + 2), p.dim, family=p._family)
+    return expanded(cast(nan_unless(torch.where(is_close, a * series, kl), *masks), dtype), shape)
+
+
 @register_kl(SphericalUniform, SphericalCauchy)
 def _kl_uniform_cauchy(p: SphericalUniform, q: SphericalCauchy) -> Tensor:
-    """A conformal map of the sphere swaps the two, so their divergence is symmetric."""
+    """The divergence depends on a distance alone, so it is symmetric."""
     p._joint_shape(q)
     return kl_to_uniform(q, p)

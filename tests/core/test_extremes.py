@@ -32,6 +32,7 @@ USES = {
     "entropy": lambda law, x: law.entropy(),
     "kl": lambda law, x: kl_divergence(law, tv.VonMisesFisher.from_direction(x, 3.0, False)),
     "kl_to_natural": lambda law, x: kl_divergence(law, tv.VonMisesFisher.from_natural(x, False)),
+    "kl_to_itself": lambda law, x: kl_divergence(law, law[2]),
     "mean": lambda law, x: law.mean + law.mode + law.variance,
     "covariance": lambda law, x: law.covariance_matrix,
     "angle": lambda law, x: law.angle.cdf(1.0) + law.radial.icdf(0.3) + law.angle.log_prob(1.0),

@@ -4,6 +4,7 @@ import functools
 import math
 
 import mpmath as mp
+import numpy as np
 import pytest
 import torch
 import truth
@@ -149,6 +150,36 @@ def test_kl_to_a_vmf(p_k, q_k, angle):
     q = tv.VonMisesFisher(truth.at_angle(p.loc, double(angle)), q_k)
     kl = exact["kl"][0] + truth.log_partition(4, q_k) - q_k * mp.cos(angle) * exact["cosine"][0]
     assert kl_divergence(p, q).item() == pytest.approx(float(kl), rel=1e-11)
+
+
+def test_the_kl_between_two_on_a_circle():
+    """It has a closed form, which here also gives two derivatives where the two are equal."""
+    rows = [[0.5, 0.5, 0], [0, 0, 1], [0.5, 0.502, 0.005], [0.5, 0.504, 0], [0.1, 0.999, 3]]
+    leaves = double(rows, requires_grad=True)
+    p_rho, q_rho, angle = leaves.T
+    p, q = (
+        tv.SphericalCauchy(torch.stack([turn.cos(), turn.sin()], -1), 2 * rho / (1 - rho) ** 2)
+        for rho, turn in ((p_rho, 0 * angle), (q_rho, angle))
+    )
+    square = (p_rho - q_rho) ** 2 + 4 * p_rho * q_rho * (angle / 2).sin() ** 2
+    pair = kl_divergence(p, q), (square / (1 - p_rho**2) / (1 - q_rho**2)).log1p()
+    assert_relative(*pair, 1e-12)
+    for _ in range(2):
+        pair = [torch.autograd.grad(x.sum(), leaves, create_graph=True)[0] for x in pair]
+        assert_close(*pair, rtol=1e-8, atol=1e-12)
+
+
+@pytest.mark.parametrize(("q_k", "angle"), [(300.0, 0.7), (20.1, 0.002)])
+def test_the_kl_between_two_is_the_mean_log_ratio(q_k, angle):
+    """On a grid of the angle from p's mode, and of that around it, in four dimensions."""
+    p = about_first_axis(4, double(20.0))
+    q = tv.SphericalCauchy(double([math.cos(angle), math.sin(angle), 0, 0]), q_k)
+    nodes, weights = map(double, np.polynomial.legendre.leggauss(160))
+    theta, around = torch.meshgrid((nodes + 1) * (math.pi / 2), nodes, indexing="ij")
+    parts = theta.cos(), theta.sin() * around, theta.sin() * (1 - around**2).sqrt(), 0 * theta
+    x = torch.stack(parts, -1)
+    mass = p.log_prob(x).exp() * (math.pi * theta.sin()) ** 2 * weights.outer(weights)
+    assert_relative(kl_divergence(p, q), (mass * (p.log_prob(x) - q.log_prob(x))).sum(), 1e-9)
 
 
 @pytest.mark.parametrize(("dim", "kappa"), [(2, 3.0), (3, 1e4), (100, 70.0)])

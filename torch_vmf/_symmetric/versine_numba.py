@@ -45,13 +45,15 @@ _NEAR = 0.3
 def compute_versines(
     first: Tensor, second: Tensor, dtype: torch.dtype, rescaled: bool = False
 ) -> Tensor:
-    first, second = dense(cast(first, dtype)), dense(cast(second, dtype))
-    plan = _plan(form(first), form(second))
+    # The kernel's sums are in float64 anyway, so float32 rows need no copy.
+    given = first.dtype if first.dtype == second.dtype == torch.float32 else dtype
+    first, second = dense(cast(first, given)), dense(cast(second, given))
+    plan = _plan(form(first), form(second), dtype)
     if plan is None:
-        return _pairwise(first.detach(), second.detach())
+        return _pairwise(cast(first.detach(), dtype), cast(second.detach(), dtype))
     out = plan[1]()
     if plan[0](out, first, second) and not rescaled:
-        first, second = (v.detach() / largest_entries(v) for v in (first, second))
+        first, second = (cast(v.detach(), dtype) / largest_entries(v) for v in (first, second))
         return compute_versines(first, second, dtype, True)
     return out
 
@@ -76,16 +78,17 @@ def versine_backward(
 
 
 @cached_plan
-def _plan(first: Form, second: Form) -> tuple[Launch, Allocate] | None:
+def _plan(first: Form, second: Form, dtype: torch.dtype) -> tuple[Launch, Allocate] | None:
     shape, dim = joint_batch(batch_of(first), batch_of(second)), common_dim(first, second)
     if is_pairwise(first.shape, second.shape):
         return None
-    layouts, dtypes = (row_layout(first, shape), row_layout(second, shape)), [first.dtype] * 3
-    constants = *layouts, dim, group_size(dim), first.dtype == torch.float64
+    layouts = row_layout(first, shape), row_layout(second, shape)
+    dtypes = dtype, first.dtype, second.dtype
+    constants = *layouts, dim, group_size(dim), dtype == torch.float64
     launch = _paired.plan(
         shape.numel(), dim / 4 + 2, dtypes, constants, dim_choice(dim, shape.numel())
     )
-    return launch, allocator(shape, first.dtype)
+    return launch, allocator(shape, dtype)
 
 
 @cached_plan
