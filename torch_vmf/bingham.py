@@ -14,12 +14,15 @@ from ._core.gradients import directions, finite_rows, multiply, nan_unless
 from ._core.rows import normalized
 from ._exponential import Cumulants, ExponentialDistribution, kl_from_uniform
 from ._frames.nearest import principal_axis
+from ._oval import BinghamMarginal
 from ._quadratic.bingham_sample import SampleBingham
+from ._symmetric.distribution import DistributionWithAngle
 from ._tensors.geometry import dot, expanded
 from ._tensors.precision import cast, not_negative, result_dtype, to_widest
 from .estimation.axis import mean_and_scatter
 from .estimation.data import ArrayLike, as_points
 from .estimation.natural import fit_natural
+from .radial import Angle
 from .uniform import SphericalUniform
 from .watson import Watson
 
@@ -27,7 +30,7 @@ from .watson import Watson
 _MOST_DIMENSIONS = 4096
 
 
-class Bingham(ExponentialDistribution, SphericalDistribution):
+class Bingham(ExponentialDistribution, DistributionWithAngle, SphericalDistribution):
     r"""The distribution of axes, for which x and -x are the same, with elliptical contours.
 
     .. math::
@@ -89,6 +92,22 @@ class Bingham(ExponentialDistribution, SphericalDistribution):
     def matrix(self) -> Tensor:
         """M as it was given, of shape (..., d, d)."""
         return expanded(self._matrix, self._batch_shape + self._event_shape + self._event_shape)
+
+    @property
+    def angle(self) -> Angle:
+        """The distribution of the angle from `mode`, from 0 to pi, for d up to 4.
+
+        `angle.icdf(0.95 / 2)` is the radius of the two opposite caps that hold 95% of the mass.
+        """
+        if self.dim > 4:
+            raise ValueError(
+                f"Bingham has an angle up to dimension 4, but this one has dimension {self.dim}: "
+                "measure the angles of its samples from its mode"
+            )
+        return super().angle
+
+    def _marginal(self) -> BinghamMarginal:
+        return BinghamMarginal(self)
 
     @property
     def mean(self) -> Tensor:

@@ -14,8 +14,10 @@ from ._core import validation
 from ._core.distribution import SphericalDistribution
 from ._core.gradients import Masked, all_of, directions, finite_rows, nan_unless
 from ._exponential import Cumulants, ExponentialDistribution, inner, kl_from_uniform
+from ._oval import KentMarginal
 from ._quadratic import kent
 from ._quadratic.kent_sample import SampleKent
+from ._symmetric.distribution import DistributionWithAngle
 from ._tensors.geometry import across, dot, expanded, row_dot
 from ._tensors.precision import cast, constant, result_dtype, to_widest
 from .estimation.axis import mean_and_scatter
@@ -26,7 +28,7 @@ from .matrix.constraints import frames
 from .uniform import SphericalUniform
 
 
-class Kent(ExponentialDistribution, SphericalDistribution):
+class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution):
     r"""The distribution of directions in three dimensions with elliptical contours.
 
     .. math::
@@ -164,6 +166,9 @@ class Kent(ExponentialDistribution, SphericalDistribution):
     @property
     def _dtype(self) -> torch.dtype:
         return result_dtype(self._frame.dtype, self._concentration.dtype, self._ovalness.dtype)
+
+    def _marginal(self) -> KentMarginal:
+        return KentMarginal(self)
 
     def _check_parameters(self) -> None:
         check_support("frame", self._frame, frames)

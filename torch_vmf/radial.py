@@ -13,19 +13,18 @@ from ._core import validation
 from ._core.distribution import BaseDistribution, without_gradients
 from ._core.gradients import nan_unless
 from ._core.op import is_differentiated
-from ._symmetric.marginal import log_constant
 from ._symmetric.tails import ANGLE, COSINE, LOGIT, UNIT, from_t
 from ._tensors.geometry import expanded
 from ._tensors.precision import cast, result_dtype, widest_dtype
 
 if TYPE_CHECKING:
-    from ._symmetric.distribution import SymmetricDistribution
+    from ._symmetric.distribution import DistributionWithAngle, SymmetricDistribution
 
 
 class AngularDistribution(BaseDistribution):
-    r"""The distribution of the angle theta between a sample and `loc`, or of a function of it.
+    r"""The distribution of the angle theta of a sample from the centre, or of a function of it.
 
-    If the density on the sphere is :math:`f(\cos \theta)`, that of the angle is
+    If the density on a sphere is :math:`f(\cos \theta)`, that of the angle is
 
     .. math:: p(\theta) = \frac{2 \pi^{(d - 1) / 2}}{\Gamma((d - 1) / 2)}
         f(\cos \theta) \sin^{d - 2} \theta
@@ -52,7 +51,7 @@ class AngularDistribution(BaseDistribution):
     _log2_scale: ClassVar[int]
     _sine_power: ClassVar[int]
 
-    def __init__(self, law: "SymmetricDistribution") -> None:
+    def __init__(self, law: "DistributionWithAngle") -> None:
         self.law = law
         self._batch_shape, self._event_shape = law.batch_shape, torch.Size()
         self._validate_args = law._validate_args
@@ -125,9 +124,7 @@ class AngularDistribution(BaseDistribution):
     @keeps_digits
     def entropy(self) -> Tensor:
         """The differential entropy."""
-        marginal, power = self.law._marginal(), self.law.dim - 1 - self._sine_power
-        entropy = log_constant(self.law.dim, self._log2_scale) - marginal.kl_to_uniform()
-        entropy = entropy - power * marginal.mean_log_sine()
+        entropy = self.law._marginal().entropy(self._log2_scale, self._sine_power)
         return expanded(entropy.to(self.law._dtype), self._batch_shape)
 
     @property
@@ -208,6 +205,7 @@ class Angle(AngularDistribution):
 class Radial(AngularDistribution):
     """The distribution of t = cos(theta)."""
 
+    law: "SymmetricDistribution"
     _ends = -1.0, 1.0
     support = constraints.interval(*_ends)
     _variable, _increases, _log2_scale, _sine_power = COSINE, False, 0, 2
@@ -222,6 +220,7 @@ class Radial(AngularDistribution):
 class UnitRadial(AngularDistribution):
     """The distribution of (cos(theta) + 1) / 2."""
 
+    law: "SymmetricDistribution"
     _ends = 0.0, 1.0
     support = constraints.unit_interval
     _variable, _increases, _log2_scale, _sine_power = UNIT, False, -1, 2

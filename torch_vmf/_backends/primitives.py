@@ -121,7 +121,8 @@ def node_count(nodes: Table) -> int:
 
 
 def node_and_weight(nodes: Table, index: Any, model: Real) -> tuple[Real, Real]:
-    return along_nodes(nodes.values[2::2], model), along_nodes(nodes.values[3::2], model)
+    pairs = nodes.values[2 : 2 + 2 * int(nodes.values[0])]
+    return along_nodes(pairs[::2], model), along_nodes(pairs[1::2], model)
 
 
 def add_nodes(total: Real, terms: Real) -> Real:

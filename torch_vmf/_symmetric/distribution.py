@@ -9,7 +9,7 @@ from torch.distributions.constraints import Constraint, nonnegative
 
 from .. import constraints
 from .._core import validation
-from .._core.distribution import SphericalDistribution
+from .._core.distribution import ManifoldDistribution, SphericalDistribution
 from .._core.gradients import multiply
 from .._core.rows import CoordinateVariance, Scale, normalized
 from .._tensors.geometry import expanded, largest_entries
@@ -23,21 +23,17 @@ from .sample import draw
 from .versine import versine
 
 
-class SymmetricDistribution(SphericalDistribution):
-    """A law whose density depends only on the angle theta from one direction."""
+class DistributionWithAngle(ManifoldDistribution):
+    """A law that has the distribution of a sample's angle theta from its centre."""
 
     @property
     def angle(self) -> Angle:
-        """The distribution of theta, the angle from `loc`, as a `torch_vmf.radial.Angle`.
+        """The distribution of theta, the angle from the centre, as a `torch_vmf.radial.Angle`.
 
+        The centre is `loc`, the mean direction of `Kent`, or else `mode`.
         `angle.icdf(0.95)` is the radius of the cap that holds 95% of the mass.
         """
         return Angle(self)
-
-    @property
-    def radial(self) -> Radial:
-        """The distribution of cos(theta), as a `torch_vmf.radial.Radial`."""
-        return Radial(self)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -46,6 +42,15 @@ class SymmetricDistribution(SphericalDistribution):
 
     def _marginal(self) -> Marginal:
         raise NotImplementedError
+
+
+class SymmetricDistribution(DistributionWithAngle, SphericalDistribution):
+    """A law whose density depends only on the angle theta from one direction."""
+
+    @property
+    def radial(self) -> Radial:
+        """The distribution of cos(theta), as a `torch_vmf.radial.Radial`."""
+        return Radial(self)
 
     def _moments(self) -> Moments:
         raise NotImplementedError

@@ -113,6 +113,11 @@ class Marginal:
     def kl_to_uniform(self) -> Tensor:
         raise NotImplementedError
 
+    def entropy(self, log2_scale: int, sine_power: int) -> Tensor:
+        """Of a variable as in `log_prob`."""
+        entropy = log_constant(self.dim, log2_scale) - self.kl_to_uniform()
+        return entropy - (self.dim - 1 - sine_power) * self.mean_log_sine()
+
     def log_prob(
         self, value: Tensor, dtype: torch.dtype, variable: int, log2_scale: int, sine_power: int
     ) -> Tensor:
@@ -203,7 +208,9 @@ class FamilyMarginal(Marginal):
         return AngleMoment.apply(self.k, self.family, self.dim, dtype, variable, power, 0)
 
 
-class AxialMarginal(FamilyMarginal):
+class Mirrored(Marginal):
+    """The angle from one pole, given a later base class for the angle to the nearer of two."""
+
     # The fused tails and quantiles are those of the folded angle.
     tail, quantile = Marginal.tail, Marginal.quantile
 
@@ -219,6 +226,8 @@ class AxialMarginal(FamilyMarginal):
         y = super().quantile_of_y(2 * torch.where(beyond, 1 - mass, mass), False)
         return torch.where(beyond == upper, y, -y)
 
+
+class AxialMarginal(Mirrored, FamilyMarginal):
     def mean(self, variable: int) -> Tensor:
         """Every variable is antisymmetric about its value on the equator."""
         k = to_widest(self.k)

@@ -7,15 +7,17 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 
 from .._core.gradients import finite_rows
+from .._oval import RotationMarginal
 from .._quadratic.bingham_sample import SampleBingham
 from .._quadratic.spectrum import QUATERNION
+from .._symmetric.distribution import DistributionWithAngle
 from .._tensors.precision import cast, result_dtype, to_widest
 from ..bingham import Bingham
 from . import constraints
 from ._base import MatrixDistribution
 
 
-class MatrixFisherSO3(MatrixDistribution):
+class MatrixFisherSO3(MatrixDistribution, DistributionWithAngle):
     r"""The distribution of 3 x 3 rotations whose unit quaternion has a `Bingham` distribution.
 
     .. math::
@@ -75,6 +77,9 @@ class MatrixFisherSO3(MatrixDistribution):
         natural, is_valid = finite_rows(to_widest(self._natural), 2)
         q = SampleBingham.apply(natural, *self._rows_and_seed(shape, generator), "rotations")
         return self._as_samples(QUATERNION.rotation(q), is_valid)
+
+    def _marginal(self) -> RotationMarginal:
+        return RotationMarginal(self)
 
     @classmethod
     def _check_size(cls, name: str, rows: int, columns: int) -> None:

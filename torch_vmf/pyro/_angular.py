@@ -3,7 +3,7 @@
 import torch
 
 from .. import dot_product, radial
-from .._symmetric.distribution import SymmetricDistribution
+from .._symmetric.distribution import DistributionWithAngle, SymmetricDistribution
 from ._law import PyroLaw
 
 
@@ -19,13 +19,17 @@ class UnitRadial(radial.UnitRadial, PyroLaw): ...
 class LogitRadial(radial.LogitRadial, PyroLaw): ...
 
 
-class PyroSymmetric(SymmetricDistribution, PyroLaw):
-    """`PyroLaw` for a rotationally symmetric distribution, whose angle Pyro can sample too."""
+class PyroWithAngle(DistributionWithAngle, PyroLaw):
+    """`PyroLaw` for a distribution whose angle Pyro can sample too."""
 
     @property
     def angle(self) -> Angle:
-        """The distribution of theta, the angle from the mode."""
+        """The distribution of theta, the angle from the centre."""
         return Angle(self)
+
+
+class PyroSymmetric(SymmetricDistribution, PyroWithAngle):
+    """The same for a rotationally symmetric distribution, which also has the cosine."""
 
     @property
     def radial(self) -> Radial:

@@ -4,7 +4,7 @@ import torch
 
 import torch_vmf as tv
 
-from ._angular import PyroSymmetric
+from ._angular import PyroSymmetric, PyroWithAngle
 from ._conjugate import VonMisesFisher
 from ._law import PyroLaw
 
@@ -25,10 +25,10 @@ class VonMisesFisherMixture(tv.VonMisesFisherMixture, PyroLaw):
 class Watson(tv.Watson, PyroSymmetric): ...
 
 
-class Bingham(tv.Bingham, PyroLaw): ...
+class Bingham(tv.Bingham, PyroWithAngle): ...
 
 
-class Kent(tv.Kent, PyroLaw): ...
+class Kent(tv.Kent, PyroWithAngle): ...
 
 
 class StiefelUniform(tv.StiefelUniform, PyroLaw): ...
