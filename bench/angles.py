@@ -46,3 +46,17 @@ def results(quick: bool) -> Iterator[Result]:
         draws = {"angle.sample": one.angle.sample, "sample": one.sample}
         draws = {name: partial(draw, (count,)) for name, draw in draws.items()}
         yield Result("angle.sample", f"{count:,} draws, d={dim}", median_seconds(draws, window))
+
+    for rows in (256,) if quick else (1, 256):
+        matrices, k = 20 * torch.randn(rows, 3, 3), 50 + 100 * torch.rand(rows)
+        for law in (
+            tv.MatrixFisherSO3(matrices),
+            tv.Bingham(matrices),
+            tv.Kent(torch.eye(3), k, 20.0),
+        ):
+            calls = {
+                "angle.icdf": partial(law.angle.icdf, 0.95),
+                "1,000 samples": partial(law.sample, (1000,)),
+            }
+            case = f"{type(law).__name__}, batch {rows}"
+            yield Result("error bound", case, median_seconds(calls, window))

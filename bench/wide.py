@@ -118,6 +118,7 @@ def _calls(case: Case, given: list[Tensor], validate: bool) -> dict[str, tuple[C
         calls |= {
             f"{variable}.{name}": (lambda ours=ours, v=variable: ours(getattr(build(), v)), theirs)
             for variable in ("angle", "radial")
+            if hasattr(other, variable)
             for name, (ours, theirs) in _scalar_methods(torch.rand(len(x)), validate).items()
         }
     return {name: pair for name, pair in calls.items() if _is_implemented(pair[0])}

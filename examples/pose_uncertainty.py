@@ -108,12 +108,11 @@ def main() -> None:
 
     clouds, rotations = scenes(args.clouds)
     law = network.cpu().requires_grad_(False)(clouds)
-    samples, log_prob = law.sample((200,)), law.log_prob(rotations)
-    # The probability of the smallest region that holds the truth: uniform, if the model is right.
-    ranks = (law.log_prob(samples) > log_prob).float().mean(0)
-    coverage = (ranks <= LEVELS[:, None]).float().mean(1)
-    errors = degrees_between(law.mode, rotations)
-    expected = degrees_between(law.mode, samples).mean(0)
+    log_prob, errors = law.log_prob(rotations), degrees_between(law.mode, rotations)
+    # A credible region holds the rotations within some angle of the mode.
+    radii = law.angle.icdf(LEVELS[:, None]).rad2deg()
+    coverage = (errors <= radii).float().mean(1)
+    expected = law.angle.mean.rad2deg()
 
     print(f"Held-out log-likelihood: {log_prob.mean():.2f} (a uniform guess has -4.37)")
     print(f"Mean error: {errors.mean():.1f} degrees, and {expected.mean():.1f} predicted")

@@ -60,6 +60,7 @@ def results(vector, k, matrix):
         "fit": tv.MatrixFisherSO3.fit(rotations.sample((20,))).mean,
         "fit by labels": tv.VonMisesFisher.fit(x, labels=(k < 0).long(), classes=1).natural,
         "power density": power.log_prob(x),
+        "oval quantile": rotations.angle.icdf(0.3),
     }
 
 

@@ -92,7 +92,7 @@ def _rule(nodes: Any, weights: Any) -> Table:
 
 
 # By kind. Kent's needs more nodes, for two modes whose inner tail reaches the centre.
-_TAIL_RULES = [_rule(*gauss_legendre(count)) for count in (40, 40, 56)]
+_TAIL_RULES = [_rule(*gauss_legendre(count)) for count in (48, 48, 64)]
 # Nodes that crowd at both ends, where the entropy's integrand goes as s log s.
 _NODES, _NODE_WEIGHTS = map(np.array, gauss_legendre(80))
 _MOMENT_RULE = _rule(_NODES**2 * (3 - 2 * _NODES), 6 * _NODES * (1 - _NODES) * _NODE_WEIGHTS)
@@ -302,7 +302,7 @@ def _log_tail(
     sine, cosine, stretch = _from_y(y, kind)
     is_above = sine * sine > _middle(g, x2, kind)
     tail = _integrate(g, x2, x3, sine, cosine, is_above, 0 * g, rule, kind, dim, scores, NOTHING)
-    is_outer = where(is_above, 0 * y + upper, 0 * g + (1 - upper)) != 0
+    is_outer = where(is_above, 0 * g + upper, 0 * g + (1 - upper)) != 0
     outer = exp(tail[0] - log_total)
     result = where(is_outer, tail[0] - log_total, log1p(-outer))
     factor = where(is_outer, 1.0, -outer / (1 - outer))
@@ -451,7 +451,7 @@ class OvalMarginal(Marginal):
         t = t.clamp(torch.finfo(t.dtype).tiny, 1 / torch.finfo(t.dtype).eps)
         if not is_differentiated(self.parameters):
             return t
-        return self._moved(t.log()).exp().where(~t.isnan(), math.nan)
+        return self._moved(t.nan_to_num(1).log()).exp().where(~t.isnan(), math.nan)
 
     def mean(self, variable: int) -> Tensor:
         return self._apply("mean", self.parameters.new_zeros(()))

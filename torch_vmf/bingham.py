@@ -30,6 +30,10 @@ from .watson import Watson
 _MOST_DIMENSIONS = 4096
 
 
+class _NoAngleError(ValueError, AttributeError):
+    """As an `AttributeError`, it lets `hasattr` tell whether there is an angle."""
+
+
 class Bingham(ExponentialDistribution, DistributionWithAngle, SphericalDistribution):
     r"""The distribution of axes, for which x and -x are the same, with elliptical contours.
 
@@ -100,7 +104,7 @@ class Bingham(ExponentialDistribution, DistributionWithAngle, SphericalDistribut
         `angle.icdf(0.95 / 2)` is the radius of the two opposite caps that hold 95% of the mass.
         """
         if self.dim > 4:
-            raise ValueError(
+            raise _NoAngleError(
                 f"Bingham has an angle up to dimension 4, but this one has dimension {self.dim}: "
                 "measure the angles of its samples from its mode"
             )

@@ -332,7 +332,7 @@ def test_autocast_changes_no_result(learnable, low):
 def test_autocast_draws_in_float32(name, dtype, device):
     with tv.use_backend("portable"):
         law = LAWS[name].build(*inputs(LAWS[name], 3, dtype=dtype))
-        for each in (law, *([law.angle, law.radial] if hasattr(law, "angle") else [])):
+        for each in (law, *(getattr(law, n) for n in ("angle", "radial") if hasattr(law, n))):
             expected = seeded(draw, each.to(torch.promote_types(dtype, torch.float32)))
             with torch.autocast(device.type, torch.bfloat16):
                 assert_close(seeded(draw, each), expected, rtol=0, atol=0)
@@ -395,7 +395,7 @@ def test_a_memory_budget_does_not_draw_anew_in_the_backward_pass(name, budget):
         law = LAWS[name].build(*args)
         loss = law.rsample((4,))[..., 0] ** 2 + law.log_prob(law.sample((4,)))
         if hasattr(law, "angle"):
-            loss = loss + law.angle.rsample((4,)) * law.radial.sample((4,))
+            loss = loss + law.angle.rsample((4,)) * getattr(law, "radial", law.angle).sample((4,))
         return loss
 
     torch.compiler.reset()

@@ -54,6 +54,7 @@ def assert_trains_alike(graph, module, args):
         case("natural", methods=["rsample", "sample", "detach", "angle.variance"], mark=None),
         case("mixture", methods=["sample", "variance"], mark=None),
         case("saw", is_shared=True, methods=["rsample"]),
+        case("bingham", methods=["angle.icdf", "angle.variance", "angle.rsample"]),
         *(case(name, mark="exhaustive" if name in ("saw", "kent") else "slow") for name in LAWS),
         *(case(name, is_shared=True, mark="exhaustive") for name in LAWS),
     ],

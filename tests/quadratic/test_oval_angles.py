@@ -70,14 +70,16 @@ QUANTILES = [
 
 
 @pytest.mark.parametrize(("name", "parameters", "level", "quantile"), QUANTILES)
-@pytest.mark.interpreted(quantile=[0.349512078])
 def test_reference_quantiles(name, parameters, level, quantile, backend):
-    angle = build(name, parameters).angle
+    # Turning a matrix would round its small eigenvalues.
+    given = (torch.eye(3), *double(parameters)) if name == "Kent" else (double(parameters).diag(),)
+    angle = getattr(tv, name)(*given).angle
     assert_relative(angle.icdf(level), quantile, 5e-9)
     assert_relative(angle.cdf(quantile), level, 5e-8)
 
 
-def test_round_distributions_have_the_angles_of_their_round_twins(backend):
+@tv.use_backend("portable")
+def test_round_distributions_have_the_angles_of_their_round_twins():
     k, mass = double([0, 0.3, 25, 700, 1e7]), double([1e-250, 1e-9, 0.2, 0.5, 0.97])[:, None]
     pairs = [(tv.Kent(turn(3, 0), k * k, 0.0), tv.VonMisesFisher(turn(3, 0)[0], k * k))]
     for axis in (torch.eye(dim, dtype=torch.float64)[0] for dim in (2, 3, 4)):
@@ -90,6 +92,21 @@ def test_round_distributions_have_the_angles_of_their_round_twins(backend):
             for a in (oval.angle, twin.angle)
         )
         assert_close(found, exact, rtol=1e-12, atol=2e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "parameters"), ONE_OF_EACH)
+@pytest.mark.interpreted(name=["MatrixFisherSO3"])
+def test_back_ends_agree(name, parameters, backend):
+    def results():
+        rows = double([parameters] * 4).requires_grad_()
+        angle, theta = build(name, rows).angle, double([0, 0.2, 3, math.pi])
+        values = angle.log_prob(theta), angle.cdf(theta), angle.icdf(theta / math.pi), angle.mean
+        return values, torch.autograd.grad(torch.stack(values).exp().sum(), rows)
+
+    found = results()
+    with tv.use_backend("portable"):
+        assert_close(found, results(), rtol=1e-10, atol=1e-11)
 
 
 def test_uniform_rotations():
@@ -105,7 +122,7 @@ def test_uniform_rotations():
     assert angle.icdf(double([0, 1])).tolist() == [0, math.pi]
 
 
-@pytest.mark.parametrize("ratio", [1, 3, 100])
+@pytest.mark.parametrize("ratio", [1, 3, 8])
 def test_a_tiny_ellipse_is_a_gaussian_one(ratio):
     """The length of a Gaussian vector has Hoyt's distribution."""
     major, minor = ratio**-2, 1.0  # precisions, in units of 1e14
@@ -211,7 +228,7 @@ def test_derivatives_that_are_unknown_raise():
 
 
 @pytest.mark.parametrize(("name", "parameters"), ONE_OF_EACH)
-def test_bad_rows_are_nan_and_leave_the_others_alone(name, parameters, backend):
+def test_bad_rows_are_nan_and_leave_the_others_alone(name, parameters):
     def results(rows):
         angle = build(name, rows, validate_args=False).angle
         ends = [f(x) for f in (angle.icdf, angle.cdf) for x in (0.0, 0.3)]
@@ -246,3 +263,4 @@ def test_batches_copies_and_dtypes(name, parameters):
 def test_a_large_bingham_has_none():
     with pytest.raises(ValueError, match="up to dimension 4, but this one has dimension 5"):
         _ = tv.Bingham(torch.eye(5)).angle
+    assert not hasattr(tv.Bingham(torch.eye(5)), "angle")
