@@ -103,8 +103,10 @@ def _around(x2: Real, x3: Real, rule: Table, dim: int, scores: int) -> tuple[Rea
 
     C is the inverse Laplace transform at 1 of (z (z + x2) (z + x3))^(-1/2), with d - 1 factors.
     """
-    total, second, third = 0 * x2 + (dim == 2), 0 * x2, 0 * x2
-    if dim > 2:
+    total, second, third = 0 * x2, 0 * x2, 0 * x2
+    if dim == 2:
+        total = total + 1
+    else:
         index = 0
         while index < node_count(rule):
             real, imag = node_and_weight(rule, index, x2)
@@ -189,7 +191,9 @@ def _integrate(
     width = where(edge == 1, gap, absolute(far - r))
     low, gap = where(upper, r, far), where(upper, gap, gap + width)
     # Where s may underflow, it is taken in units of about its largest value.
-    unit = where(upper, gap * (kind == KENT) + (kind != KENT), r) + 1e-300
+    unit = where(upper, 1.0, r + 1e-300)
+    if kind == KENT:
+        unit = where(upper, gap + 1e-300, unit)
 
     high, h_square = low + width, 2 / (1 + (x2 + x3) * (1 + 3 * (kind == KENT)))
     radius = sqrt(low * low + h_square)
