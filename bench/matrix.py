@@ -38,6 +38,8 @@ def results(quick: bool) -> Iterator[Result]:
     seconds = median_seconds({"torch-vmf": step, "svd": svd}, window)
     yield Result("SO(3) step with rsample and entropy", "batch 1024", seconds)
 
+    yield from _beside_vmf(window / 2)
+
     for batch, dim in CASES[:1] if quick else CASES:
         laws = {"torch-vmf": tv.Watson, "vMF": tv.VonMisesFisher}
         steps = {name: direction_step(law, batch, dim) for name, law in laws.items()}
@@ -52,13 +54,36 @@ def results(quick: bool) -> Iterator[Result]:
         yield Result("10 x 3 normaliser", f"singular values {case}", median_seconds(calls, window))
 
 
+def _beside_vmf(window: float) -> Iterator[Result]:
+    """SO(3) and Bingham, with validation off."""
+    for batch in (20, 3000):
+        natural = (10 * torch.randn(batch, 3, 3)).requires_grad_()
+        step = partial(_step, natural, torch.randn(batch, 3, 3), False)
+        calls = {"torch-vmf": step, "vMF": direction_step(tv.VonMisesFisher, batch, 3)}
+        yield Result("SO(3) step", f"batch={batch}", median_seconds(calls, window))
+
+    axes = tv.Bingham(torch.tensor([0.0, -4.0, -20.0]).diag(), False)
+    vmf = tv.VonMisesFisher(torch.eye(3)[0], 20.0, False)
+    for count in (1, 100_000):
+        calls = {"torch-vmf": axes.sample, "vMF": vmf.sample}
+        draws = {name: partial(call, (count,)) for name, call in calls.items()}
+        yield Result("Bingham draws", f"n={count}", median_seconds(draws, window))
+
+    for work, law, size in [("SO(3)", tv.MatrixFisherSO3, 3), ("Bingham", tv.Bingham, 4)]:
+        laws = law(10 * torch.randn(64, size, size), False)
+        grid = law(torch.zeros(size, size)).sample((36864, 1))
+        product = partial(torch.mm, torch.randn(36864, size**2), torch.randn(size**2, 64))
+        calls = {"torch-vmf": partial(laws.log_prob, grid), "matmul": product}
+        yield Result(f"{work} on a grid", "36,864 x 64", median_seconds(calls, window))
+
+
 def _loss(build: Callable[..., Distribution], parameters: list[Tensor], target: Tensor) -> object:
     return torch.autograd.grad(-build(*parameters).log_prob(target).mean(), parameters)
 
 
-def _step(natural: Tensor, target: Tensor) -> object:
+def _step(natural: Tensor, target: Tensor, validate_args: bool = True) -> object:
     """A variational step under a uniform prior."""
-    rotations = tv.MatrixFisherSO3(natural)
+    rotations = tv.MatrixFisherSO3(natural, validate_args)
     loss = (rotations.rsample() * target).sum() + rotations.entropy().sum()
     return torch.autograd.grad(loss, natural)
 

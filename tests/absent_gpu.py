@@ -16,6 +16,9 @@ from triton.backends.compiler import GPUTarget
 
 from torch_vmf._backends import choice
 from torch_vmf._core import rows as direction
+from torch_vmf._frames import nearest
+from torch_vmf._quadratic import bingham_sample, small
+from torch_vmf._quadratic.spectrum import FORMS
 from torch_vmf._symmetric import angle, normalizer, sample, versine
 from torch_vmf._tensors.precision import FLOAT_DTYPES, result_dtype
 
@@ -100,11 +103,21 @@ def launch_step(dtype, dim):
     sample.SampleBackward(x, x, loc, k, t, "vmf", True, bool(chord), False).forward()
 
 
+def launch_small_matrices(form, size, dim):
+    natural = torch.empty(5, size, size, dtype=torch.float64)
+    spectrum, x = natural.new_empty(5, dim + 1, dim), natural.new_empty(5, dim)
+    small.Summarize(natural, form, True, False).forward()
+    small.covariance(FORMS[form], spectrum, natural)
+    bingham_sample.draw_small(spectrum, x.shape[:1], torch.empty((), dtype=torch.int64), None)
+    bingham_sample.Pullback(spectrum, x, x).forward()
+    nearest._ORTHONORMALIZE(torch.empty(5, 9))
+
+
 def main(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
     torch.set_default_device("meta")
-    choice.backend_for = lambda tensor: "triton"
+    choice.backend_for = small.backend_for = lambda tensor: "triton"
 
     # Between them, the two architectures see rows below a warp, odd ones, and some beyond a block.
     dims = [3, 2, 1001, 9000] if capability < 90 else [9001, 8, 33, 2]
@@ -115,6 +128,10 @@ def main(capability):
 
     driver.case = "step"
     launch_step(*((torch.float32, 64) if capability == 90 else (torch.bfloat16, 768)))
+    driver.case = "small matrices"
+    launch_small_matrices(
+        *{75: ("axes", 4, 4), 80: ("axes", 2, 2), 90: ("rotations", 3, 4)}[capability]
+    )
     driver.case = "families"
     for family in ("power", "cauchy", "watson"):
         normalizer.Term(torch.empty(5), family, 8, "kl", torch.float32).forward()

@@ -31,6 +31,7 @@ def results(vector, k, matrix):
     power, saw = tv.PowerSpherical.from_direction(vector, k), tv.Saw(x, k, torch.asinh)
     bingham, rotations = tv.Bingham(matrix), tv.MatrixFisherSO3(matrix)
     frames, kent = tv.MatrixVonMisesFisher(matrix[:, :2]), tv.Kent(rotations.mode, k, k / 4)
+    large = tv.Bingham(torch.block_diag(matrix, matrix[1:, 1:]))
     return {
         "density": vmf.log_prob(x),
         "mean": vmf.mean,
@@ -61,6 +62,8 @@ def results(vector, k, matrix):
         "fit by labels": tv.VonMisesFisher.fit(x, labels=(k < 0).long(), classes=1).natural,
         "power density": power.log_prob(x),
         "oval quantile": rotations.angle.icdf(0.3),
+        "large bingham mode": large.mode,
+        "large bingham draws": large.rsample(),
     }
 
 

@@ -18,6 +18,7 @@ from typing import Any, Self
 import torch
 from torch import Generator, Tensor
 
+from ._backends.onnx import keeps_digits
 from ._core import validation
 from ._core.distribution import ManifoldDistribution, UniformDistribution
 from ._core.gradients import finite_rows, limit_derivatives, nan_unless
@@ -32,11 +33,11 @@ from ._core.op import (
     new_seed,
 )
 from ._frames import cumulants as frames
-from ._quadratic import bingham, kent
+from ._quadratic import bingham, kent, small
 from ._quadratic.contour import NODES
 from ._quadratic.spectrum import FORMS
-from ._tensors.chunks import in_chunks
-from ._tensors.geometry import dot, expanded
+from ._tensors.chunks import in_chunks, rows_per_chunk
+from ._tensors.geometry import as_matrices, broadcast_shape, dot, expanded, is_pairwise
 from ._tensors.precision import cast, in_float64, not_negative, result_dtype
 from ._tensors.stop_gradient import stop_gradient
 
@@ -65,12 +66,21 @@ class Cumulants:
             self.natural, self._log_partition, self._mean, self._saved, self._family
         )
 
+    @keeps_digits
+    def log_density(self, statistic: Tensor, offset: float, dtype: torch.dtype) -> Tensor:
+        """<natural, statistic> - L + offset, whose terms are summed in the widest dtype."""
+        first, second = statistic.flatten(-2), self.natural.flatten(-2)
+        shift = offset - self.log_partition()
+        if is_differentiated(first, second) or not is_pairwise(first.shape, second.shape):
+            return cast(dot(first, second) + shift, dtype)
+        return _table(first, second, shift, dtype)
+
     def mean(self) -> Tensor:
         return Mean.apply(self.natural, self._mean, self._saved, self._family)
 
     def covariance(self, direction: Tensor) -> Tensor:
         """The covariance of T with <direction, T>."""
-        return Covariance.apply(self.natural, self._saved, direction, self._family)
+        return covariance(self.natural, self._saved, direction, self._family)
 
     def kl_to_uniform(self) -> Tensor:
         return not_negative(inner(self.natural, self.mean()) - self.log_partition())
@@ -97,9 +107,45 @@ class Cumulants:
         return not_negative(to_uniform - cross)
 
 
+class SmallCumulants(Cumulants):
+    """Of "rotations", and of "axes" up to four dimensions, from one kernel and with no wait.
+
+    A parameter past the range is a bad row too, unless `validates` is set: then it raises.
+    """
+
+    def __init__(self, natural: Tensor, family: str, validates: bool) -> None:
+        self._summary, self.is_valid = small.summarize(natural, family, True, validates)
+        if self.is_valid is not None:  # Unlike `where`, this passes a gradient of NaN on.
+            natural = (natural * self.is_valid[..., None, None]).nan_to_num(0, 0, 0)
+        self.natural, self._family, self._saved = natural, family, self._summary.spectrum()
+        self._log_partition, self._mean = self._summary.log_partition(), self._summary.mean()
+
+    def kl_to_uniform(self) -> Tensor:
+        value = self._summary.kl_to_uniform()
+        return KlToUniform.apply(self.natural, value, self._saved, self._family)
+
+
+def covariance(natural: Tensor, saved: Tensor, direction: Tensor, family: str) -> Tensor:
+    """`SmallCumulants` saves the spectrum alone, which has one more row than it has columns."""
+    op = SmallCovariance if saved.shape[-2] - 1 == saved.shape[-1] > 0 else Covariance
+    return op.apply(natural, saved, direction, family)
+
+
 def inner(first: Tensor, second: Tensor) -> Tensor:
     """The inner products of broadcast matrices."""
     return dot(first.flatten(-2), second.flatten(-2))
+
+
+def _table(points: Tensor, weights: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dot(points, weights) + shift` for many pairs. Pieces are rounded while in the cache."""
+    shape = broadcast_shape(points.shape[:-1], weights.shape[:-1])
+    left, right, restore = as_matrices(points, weights, (*shape, 1))
+    shifts = as_matrices(points, shift[..., None].expand_as(weights), (*shape, 1))[1].mT[:, :1]
+    table = left.new_empty((len(left), left.shape[1], right.shape[1]), dtype=dtype)
+    size = rows_per_chunk(64 * len(right) * right.shape[1], table.device)
+    for part, rows in zip(table.split(size, 1), left.split(size, 1), strict=True):
+        part.copy_(torch.baddbmm(shifts, rows, right.mT))
+    return restore(table)[..., 0]
 
 
 class FirstCumulants(Op, name="FirstCumulants"):
@@ -145,7 +191,20 @@ class Mean(KnownValue, name="Mean"):
     family: str
 
     def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
-        return (Covariance.apply(self.natural, self.saved, grad, self.family),)
+        return (covariance(self.natural, self.saved, grad, self.family),)
+
+
+class KlToUniform(KnownValue, name="KlToUniform"):
+    """<natural, mean> - L, in whose gradient the mean cancels."""
+
+    natural: Matrices
+    value: Scalars
+    saved: Matrices
+    family: str
+
+    def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
+        direction = grad[..., None, None] * self.natural
+        return (covariance(self.natural, self.saved, direction, self.family),)
 
 
 class Covariance(Op, name="Covariance"):
@@ -167,8 +226,15 @@ class Covariance(Op, name="Covariance"):
         return (
             ThirdCumulant.apply(last, direction, grad, family) if needs[0] else None,
             None,
-            Covariance.apply(natural, saved, grad, family) if needs[2] else None,
+            self.apply(natural, saved, grad, family) if needs[2] else None,
         )
+
+
+class SmallCovariance(Covariance, name="SmallCovariance"):
+    waits = False
+
+    def forward(self) -> Tensor:
+        return small.covariance(FORMS[self.family], self.saved, self.direction)
 
 
 class ThirdCumulant(Op, name="ThirdCumulant"):

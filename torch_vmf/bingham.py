@@ -12,10 +12,11 @@ from ._core import validation
 from ._core.distribution import SphericalDistribution
 from ._core.gradients import directions, finite_rows, multiply, nan_unless
 from ._core.rows import normalized
-from ._exponential import Cumulants, ExponentialDistribution, kl_from_uniform
+from ._exponential import Cumulants, ExponentialDistribution, SmallCumulants, kl_from_uniform
 from ._frames.nearest import principal_axis
 from ._oval import BinghamMarginal
-from ._quadratic.bingham_sample import SampleBingham
+from ._quadratic.bingham_sample import draw
+from ._quadratic.small import MOST_DIMENSIONS
 from ._symmetric.distribution import DistributionWithAngle
 from ._tensors.geometry import dot, expanded
 from ._tensors.precision import cast, not_negative, result_dtype, to_widest
@@ -141,17 +142,25 @@ class Bingham(ExponentialDistribution, DistributionWithAngle, SphericalDistribut
         return self._matrix
 
     def _cumulants(self) -> Cumulants:
+        if self.dim <= MOST_DIMENSIONS:
+            return SmallCumulants(to_widest(self._matrix), "axes", self._validate_args)
         return Cumulants(to_widest(self._matrix), "axes")
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        matrix, is_valid = finite_rows(to_widest(self._matrix), 2)
-        x = SampleBingham.apply(matrix, *self._rows_and_seed(shape, generator), "axes")
-        return self._as_samples(x, is_valid)
+        matrix, (rows, seed) = to_widest(self._matrix), self._rows_and_seed(shape, generator)
+        return self._as_samples(*draw(matrix, rows, seed, generator, "axes", self._validate_args))
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         cumulants, (x, is_valid) = self._cumulants(), directions(to_widest(value))
-        density = _quadratic_form(cumulants.natural, x) - cumulants.log_partition()
-        return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid)
+        dtype = result_dtype(self._dtype, value.dtype)
+        if self.dim <= MOST_DIMENSIONS:  # Then xx' is small, and all pairs take one product.
+            columns = x.movedim(-1, 0).contiguous()
+            outer = (columns[:, None] * columns).movedim((0, 1), (-2, -1))
+            density = cumulants.log_density(outer, offset, dtype)
+        else:
+            shift = offset - cumulants.log_partition()
+            density = cast(_quadratic_form(cumulants.natural, x) + shift, dtype)
+        return nan_unless(density, cumulants.is_valid, is_valid)
 
 
 def _check_dimension(name: str, dim: int) -> None:

@@ -169,7 +169,41 @@ def test_every_op_that_waits_is_kept_out_of_cuda_graphs(name, gpu):
         sum(part.sum() for part in [*parts, law.log_prob(x), vector]).backward()
 
     assert not gpu.warm(step).copies
-    assert bool(gpu.unsafe) == (name in ("bingham", "kent", "stiefel", "frames", "rotations"))
+    assert bool(gpu.unsafe) == (name in ("kent", "stiefel", "frames"))
+
+
+SMALL = pytest.mark.parametrize(("law", "size"), [(tv.MatrixFisherSO3, 3), (tv.Bingham, 4)])
+
+
+def small_steps(law, size, batch):
+    """The loss, and a step with a sample."""
+    natural = torch.empty(batch, size, size, device="meta", requires_grad=True)
+    x = torch.empty(batch, *law(natural, False).event_shape, device="meta")
+    losses = lambda p: -p.log_prob(x).mean(), lambda p: (p.rsample() * x).sum() + p.entropy().sum()
+    return [lambda f=f: torch.autograd.grad(f(law(natural, False)), natural) for f in losses]
+
+
+@SMALL
+@pytest.mark.parametrize("batch", [BATCH, 65536])
+def test_small_matrices_keep_to_their_budgets(law, size, batch, gpu, triton):
+    for step, budget in zip(small_steps(law, size, batch), (80, 200), strict=True):
+        assert len(gpu.warm(step).launches) <= budget
+        assert "triton" in gpu.launches and not gpu.copies and not gpu.unsafe
+
+
+@SMALL
+def test_the_portable_loss_of_small_matrices_keeps_to_its_budget(law, size, gpu):
+    assert len(gpu.warm(small_steps(law, size, BATCH)[0]).launches) <= 150
+    assert not gpu.copies
+
+
+@SMALL
+def test_a_compiled_portable_step_of_small_matrices_decomposes_with_no_wait(
+    law, size, gpu, monkeypatch
+):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    for step in small_steps(law, size, BATCH):
+        assert not any("linalg" in name for name in gpu.warm(step).launches)
 
 
 @pytest.mark.parametrize("natural", [False, True])

@@ -92,7 +92,9 @@ def test_values_match_eager_and_samples_follow_the_law(constructor, dim):
 def is_supported(name, method):
     if name in ("mixture", "stiefel"):
         return method not in ("sample", "rsample", "kl_to_other")
-    if (name, method) in (("bingham", "mean"), ("kent", "mode")):  # They need no normaliser.
+    if name in ("bingham", "rotations"):
+        return "sample" not in method
+    if (name, method) == ("kent", "mode"):  # It needs no normaliser.
         return True
     return name in ("vmf", "natural", "uniform", "power", "cauchy", "watson")
 
@@ -110,6 +112,7 @@ def table(supported):
         case("power", methods=["log_prob", "entropy", "variance", "rsample"]),
         case("watson", methods=["log_prob", "mode", "kl_to_other", "rsample"]),
         case("mixture", True, ["log_prob", "mean"]),
+        case("rotations", methods=["log_prob", "mode"]),
         *(
             case(name, is_shared, names, "exhaustive")
             for name, names in table(supported=True)

@@ -49,7 +49,7 @@ def test_bad_input(call, message):
 def test_the_limit_on_singular_values(law):
     assert law(turned(3, [1e8] * 3).float()).entropy().isfinite()
     for size in (1e8, 1e308):
-        beyond = law(torch.full((3, 3), size, dtype=torch.float64), validate_args=False)
+        beyond = law(torch.full((3, 3), size, dtype=torch.float64))
         for call in (beyond.entropy, beyond.sample):
             with pytest.raises(ValueError, match=r"above the limit of 1e\+08"):
                 call()

@@ -100,7 +100,8 @@ def test_kent(pair):
 def test_a_planted_bias_in_the_gradient_is_caught(module, name, family, parameter, monkeypatch):
     right = getattr(module, name)
     monkeypatch.setattr(module, name, lambda *args: 1.3 * right(*args))
-    assert largest_errors(family, parameter, count=200)[1] > LIMIT
+    with tv.use_backend("portable"):
+        assert largest_errors(family, parameter, count=200)[1] > LIMIT
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from .._tensors.torch_internals import can_read_values
 from .tables import Table, along_nodes, powers
 
 Real = Any  # a tensor, SIMD lanes on the CPU, or a block in Triton
+Reals = Any  # a tuple of them, or of such tuples
 
 where: Any = torch.where
 clamp: Any = torch.clamp  # It keeps NaN.

@@ -73,8 +73,13 @@ def finite_rows(rows: Tensor, event_rank: int) -> Masked:
     return Masked(rows.nan_to_num(0, 0, 0), rows.isfinite().flatten(-event_rank).all(-1))
 
 
+def mask_or_none(is_valid: Tensor) -> Tensor | None:
+    """None if all rows are valid, and that can be seen with no wait."""
+    return None if can_read_values(is_valid) and is_valid.all() else is_valid
+
+
 def replace_rows(rows: Tensor, is_valid: Tensor, event_rank: int, fill: float) -> Masked:
-    if can_read_values(is_valid) and is_valid.all():
+    if mask_or_none(is_valid) is None:
         return Masked(rows, None)
     return Masked(rows.where(is_valid[(..., *[None] * event_rank)], fill), is_valid)
 

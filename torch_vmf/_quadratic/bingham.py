@@ -7,11 +7,12 @@ diagonal matrix of resolvents. Its derivative along a symmetric D is R D R / 2.
 import torch
 from torch import Tensor
 
+from .._backends.primitives import Real
 from .._tensors.chunks import rows_per_chunk
 from .contour import resolvent_moments, shares_and_resolvents
 from .spectrum import QuadraticForm
 
-_SERIES_REACH = 1e-3  # Below this depth the series errs by less than the contour's rounding, 1e-15.
+SERIES_REACH = 1e-3  # Below this depth the series errs by less than the contour's rounding, 1e-15.
 
 
 def moments(form: QuadraticForm, natural: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,19 +23,25 @@ def moments_and_saved(form: QuadraticForm, natural: Tensor) -> tuple[Tensor, Ten
     """The last result stacks the eigenvectors and the resolvents' second and first moments."""
     top, depths, axes = form.spectrum(natural)
     log, first, second = resolvent_moments(depths)
-    if (is_small := depths[..., -1] < _SERIES_REACH).any():
-        log = _series(depths).where(is_small, log)
+    if (is_small := depths[..., -1] < SERIES_REACH).any():
+        log = near_uniform(depths).where(is_small, log)
     squares = first / first.sum(-1, keepdim=True)  # The entropy magnifies an error in the sum.
     mean = form.adjoint(axes * squares[..., None, :] @ axes.mT)
     return top + log, mean, torch.cat([axes, second, first[..., None, :]], -2)
 
 
-def _series(depths: Tensor) -> Tensor:
-    """The log-normaliser from the first three cumulants of the uniform distribution."""
-    dim, mean = depths.shape[-1], depths.mean(-1, keepdim=True)
-    centred = mean - depths
-    terms = centred**2 * (1 + 4 / (3 * (dim + 4)) * centred)
-    return terms.sum(-1) / (dim * (dim + 2)) - mean[..., 0]
+def series(mean: Real, squares: Real, cubes: Real, dim: Real) -> Real:
+    """The log-normaliser from the first three cumulants of the uniform distribution.
+
+    It takes the depths' mean, and the sums of two powers of that mean less each depth.
+    """
+    return (squares + 4 / (3 * (dim + 4)) * cubes) / (dim * (dim + 2)) - mean
+
+
+def near_uniform(depths: Tensor) -> Tensor:
+    mean = depths.mean(-1)
+    centred = mean[..., None] - depths
+    return series(mean, (centred**2).sum(-1), (centred**3).sum(-1), depths.shape[-1])
 
 
 def covariance(form: QuadraticForm, natural: Tensor, direction: Tensor) -> Tensor:
@@ -44,6 +51,12 @@ def covariance(form: QuadraticForm, natural: Tensor, direction: Tensor) -> Tenso
 def covariance_from_saved(form: QuadraticForm, saved: Tensor, direction: Tensor) -> Tensor:
     dim = saved.shape[-1]
     axes, second, first = saved[..., :dim, :], saved[..., dim:-1, :], saved[..., -1, :]
+    return covariance_from_moments(form, axes, first, second, direction)
+
+
+def covariance_from_moments(
+    form: QuadraticForm, axes: Tensor, first: Tensor, second: Tensor, direction: Tensor
+) -> Tensor:
     change = _in_eigenbasis(form.matrix(direction), axes)
     result, diagonal = second / 2 * change, change.diagonal(0, -2, -1)[..., None, :]
     lower = (square_covariance(first, second)[..., 1:, :] * diagonal).sum(-1)

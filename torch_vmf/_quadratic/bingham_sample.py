@@ -18,7 +18,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from .._core.gradients import forbid_derivative
+from .._backends.choice import with_kernels
+from .._core.gradients import Masked, finite_rows, forbid_derivative
 from .._core.numerics import (
     find_root,
     first_accepted,
@@ -27,13 +28,33 @@ from .._core.numerics import (
     seeded_generator,
 )
 from .._core.op import Gradients, Matrices, Needs, Op, Scalars, Vectors, mapped_first
+from .._tensors.chunks import in_chunks
 from .._tensors.geometry import broadcast_shape, dot, row_dot
-from .._tensors.precision import in_float64
+from .._tensors.precision import float64_device, in_float64
 from .._tensors.stop_gradient import stop_gradient
 from .contour import NODES, resolvent_moments, tail_moments
+from .small import MOST_DIMENSIONS, has_kernels, is_small, summarize
+from .small_sample import LEAST_FIRST, MOST_PROPOSALS, pull_back_small
 from .spectrum import FORMS, QuadraticForm
 
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in `matrix` or in `natural`"
+
+
+def draw(
+    natural: Tensor,
+    rows: Tensor,
+    seed: Tensor,
+    generator: Generator | None,
+    form: str,
+    validates: bool,
+) -> Masked:
+    """Differentiable samples, for parameters in the widest dtype."""
+    if not is_small(FORMS[form], natural):
+        natural, is_valid = finite_rows(natural, 2)
+        return Masked(SampleBingham.apply(natural, rows, seed, form), is_valid)
+    summary, is_valid = summarize(natural, form, False, validates)
+    x = SampleSmallBingham.apply(natural, summary.spectrum(), rows, seed, generator, form)
+    return Masked(x, is_valid)
 
 
 class SampleBingham(Op, name="sample_bingham_SampleBingham"):
@@ -58,8 +79,35 @@ class SampleBingham(Op, name="sample_bingham_SampleBingham"):
         return self.empty(dim), self.natural.new_empty((*batch, dim + 1, dim))
 
     def pullback(self, grad: Tensor, needs: Needs, x: Tensor, spectrum: Tensor) -> Gradients:
-        gradient = FORMS[self.form].adjoint(Pullback.apply(spectrum, stop_gradient(x), grad))
-        return (forbid_derivative(gradient, self.natural, _NO_SECOND_DERIVATIVE),)
+        return (_gradient(FORMS[self.form], self.natural, spectrum, x, grad),)
+
+
+class SampleSmallBingham(Op, name="SampleSmallBingham"):
+    """The same up to four dimensions, from the spectrum of `natural` and with no wait."""
+
+    natural: Matrices
+    spectrum: Matrices
+    rows: Scalars
+    seed: Scalars
+    generator: Generator | None
+    form: str
+    keeps_result = True
+
+    def forward(self) -> Tensor:
+        return draw_small(self.spectrum, self.rows.shape, self.seed, self.generator)
+
+    def fake(self) -> Tensor:
+        return self.empty(self.spectrum.shape[-1])
+
+    def pullback(self, grad: Tensor, needs: Needs, x: Tensor) -> Gradients:
+        return (_gradient(FORMS[self.form], self.natural, self.spectrum, x, grad),)
+
+
+def _gradient(
+    form: QuadraticForm, natural: Tensor, spectrum: Tensor, x: Tensor, grad: Tensor
+) -> Tensor:
+    gradient = form.adjoint(Pullback.apply(spectrum, stop_gradient(x), grad))
+    return forbid_derivative(gradient, natural, _NO_SECOND_DERIVATIVE)
 
 
 class Pullback(Op, name="sample_bingham_Pullback"):
@@ -73,6 +121,8 @@ class Pullback(Op, name="sample_bingham_Pullback"):
     cotangent: Vectors
 
     def forward(self) -> Tensor:
+        if self.x.shape[-1] <= MOST_DIMENSIONS and has_kernels(self.x):
+            return pull_back_small(*self.arguments)
         return in_float64(pull_back, *self.arguments)
 
     def fake(self) -> Tensor:
@@ -110,28 +160,59 @@ class Pushforward(Op, name="sample_bingham_Pushforward"):
 def _draw(
     form: QuadraticForm, shape: torch.Size, generator: Generator, natural: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Rejection from an angular Gaussian (Kent, Ganeiber and Mardia 2018).
-
-    At least 44% of proposals pass at d = 4, and about 0.85 / sqrt(d) of them at large d.
-    """
     _, depths, axes = form.spectrum(natural)
-    dim = depths.shape[-1]
-    doubled = 2 * depths.reshape(-1, dim)
-    precisions = doubled + _best_offset(doubled)
+    spectrum = torch.cat([axes, depths[..., None, :]], -2)
+    return _in_rounds(shape, generator, spectrum), spectrum
+
+
+def _in_rounds(shape: torch.Size, generator: Generator, spectrum: Tensor) -> Tensor:
+    precisions = _precisions(spectrum).reshape(-1, dim := spectrum.shape[-1])
 
     def propose(index: Tensor) -> tuple[Tensor, Tensor]:
-        precision = precisions[index]
-        normal = torch.empty_like(precision).normal_(generator=generator)
-        x = normal * precision.rsqrt()
-        square = row_dot(x, x)
-        ratio = row_dot(normal, normal) / (dim * square)
-        level = torch.empty_like(ratio).uniform_(generator=generator).log()
-        kept = (level < dim / 2 * (ratio.log() + 1 - ratio)).nonzero()[:, 0]
-        return (x * square.rsqrt())[kept], kept
+        x, passes = _propose(precisions[index], generator)
+        kept = passes.nonzero()[:, 0]
+        return x[kept], kept
 
-    index = parameter_index(depths.shape[:-1], shape, natural.device)
-    x = first_accepted(propose, index, natural.new_empty(len(index), dim))
-    return dot(axes, x.view(*shape, 1, dim)), torch.cat([axes, depths[..., None, :]], -2)
+    index = parameter_index(spectrum.shape[:-2], shape, spectrum.device)
+    x = first_accepted(propose, index, spectrum.new_empty(len(index), dim))
+    return dot(spectrum[..., :-1, :], x.view(*shape, 1, dim))
+
+
+@with_kernels("numba", "triton", when=lambda spectrum, *_: spectrum.dtype == torch.float64)
+def draw_small(
+    spectrum: Tensor, shape: torch.Size, seed: Tensor, generator: Generator | None
+) -> Tensor:
+    """Off the CPU, a look at which proposals passed would be a wait, so all are made at once."""
+    if float64_device(spectrum).type == "cpu":
+        return in_float64(partial(_in_rounds, shape, seeded_generator(seed)), spectrum)
+    dim = spectrum.shape[-1]
+
+    def first_to_pass(precisions: Tensor) -> Tensor:
+        x, passes = _propose(precisions.expand(MOST_PROPOSALS, *precisions.shape), generator)
+        has_passed, first = passes.max(0, keepdim=True)
+        return x.take_along_dim(first, 0).masked_fill(~has_passed, math.nan)[0]
+
+    precisions = _precisions(spectrum).expand(*shape, dim)
+    x = in_chunks(first_to_pass, 16 * dim * MOST_PROPOSALS, 1, precisions)
+    return dot(spectrum[..., :-1, :], x[..., None, :]).contiguous()
+
+
+def _precisions(spectrum: Tensor) -> Tensor:
+    doubled = 2 * spectrum[..., -1, :]
+    return doubled + _best_offset(doubled)
+
+
+def _propose(precisions: Tensor, generator: Generator | None) -> tuple[Tensor, Tensor]:
+    """Points from an angular Gaussian (Kent, Ganeiber and Mardia 2018), and whether each passes.
+
+    At least 44% do at d = 4, and about 0.85 / sqrt(d) of them at large d.
+    """
+    dim, normal = precisions.shape[-1], precisions.new_empty(precisions.shape)
+    x = normal.normal_(generator=generator) * precisions.rsqrt()
+    square = row_dot(x, x)
+    ratio = row_dot(normal, normal) / (dim * square)
+    level = torch.empty_like(ratio).uniform_(generator=generator).log()
+    return x * square.rsqrt(), level < dim / 2 * (ratio.log() + 1 - ratio)
 
 
 def _best_offset(doubled: Tensor) -> Tensor:
@@ -146,7 +227,7 @@ def _best_offset(doubled: Tensor) -> Tensor:
     # The acceptance rate is flat near the best b. A fixed count keeps a seed's samples the same
     # under every transform.
     steps = math.ceil(math.log(doubled.shape[-1], 4))
-    return find_root(newton, torch.ones_like(doubled[:, :1]), steps)
+    return find_root(newton, torch.ones_like(doubled[..., :1]), steps)
 
 
 def pull_back(spectrum: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
@@ -192,12 +273,9 @@ def _jacobians(depths: Tensor, x: Tensor) -> Iterator[tuple[Tensor, ...]]:
         )
 
 
-_LEAST_FIRST = 1e-8  # Terms of order 1 / x_1 cancel. Moving x_1 this far changes the rest as much.
-
-
 def along_depths(depths: Tensor, x: Tensor) -> Tensor:
     """dx_i / d depths_j, of shape (..., d, d), for arguments of shape (..., d)."""
-    x = torch.cat([x[..., :1].abs().clamp(min=_LEAST_FIRST).copysign(x[..., :1]), x[..., 1:]], -1)
+    x = torch.cat([x[..., :1].abs().clamp(min=LEAST_FIRST).copysign(x[..., :1]), x[..., 1:]], -1)
     radii, dim = x.square().cumsum(-1).sqrt(), x.shape[-1]
     velocity = x.new_zeros(*x.shape, dim)
     growth = torch.zeros_like(x)  # d rho_k / d depths

@@ -9,12 +9,11 @@ from torch.distributions.constraints import Constraint, independent, real
 
 from .._core import validation
 from .._core.distribution import ManifoldDistribution
-from .._core.gradients import Masked, replace_rows
-from .._exponential import Cumulants, ExponentialDistribution, inner
-from .._frames.nearest import nearest
+from .._core.gradients import nan_unless
+from .._exponential import Cumulants, ExponentialDistribution
+from .._frames.nearest import nearest, orthonormalized
 from .._tensors.geometry import expanded, with_rank
 from .._tensors.precision import result_dtype, to_widest
-from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import has_values
 from ..estimation.axis import weight_shares
 from ..estimation.data import ArrayLike, as_tensor, spoil
@@ -75,7 +74,7 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
             raise ValueError(f"x must stack one or more matrices, but has shape {tuple(x.shape)}")
         if checks:
             check_support("x", x, cls.support)
-        shares, (frames, is_valid) = weight_shares(weights, x, 2, checks), _orthonormalized(x)
+        shares, (frames, is_valid) = weight_shares(weights, x, 2, checks), orthonormalized(x)
         if is_valid is not None:
             shares = spoil(shares, with_rank(is_valid[..., None, None], shares.dim()))
         mean = (shares * with_rank(frames, shares.dim())).sum(0)
@@ -114,9 +113,9 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
         return Cumulants(to_widest(self._natural), self.support.name)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        cumulants, (x, is_valid) = self._cumulants(), _orthonormalized(value)
-        density = inner(x, cumulants.natural) - cumulants.log_partition()
-        return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid)
+        cumulants, (x, is_valid) = self._cumulants(), orthonormalized(value)
+        density = cumulants.log_density(x, offset, result_dtype(self._dtype, value.dtype))
+        return nan_unless(density, cumulants.is_valid, is_valid)
 
     @classmethod
     def _check_size(cls, name: str, rows: int, columns: int) -> None:
@@ -138,18 +137,3 @@ def check_support(name: str, matrices: Tensor, support: _Frames) -> None:
             f".transform_to(torch_vmf.matrix.constraints.{support.name}) finds the nearest ones."
         )
         validation.check_all((support.check(matrices.detach()), message))
-
-
-def _orthonormalized(frames: Tensor) -> Masked:
-    """Undo rounding, which the singular values would magnify. Each step squares the error.
-
-    A matrix is bad if it is zero, not finite, or so large that the steps might overflow.
-    """
-    frames, columns = to_widest(frames), frames.shape[-1]
-    square = stop_gradient(inner(frames, frames))
-    has_size = (square > 0) & (square < 2 * columns)
-    frames, is_valid = replace_rows(frames, has_size, event_rank=2, fill=0)
-    target = 1.5 * torch.eye(columns, dtype=frames.dtype, device=frames.device)
-    for _ in range(4):
-        frames = frames @ target.sub(frames.mT @ frames, alpha=0.5)
-    return Masked(frames, is_valid)

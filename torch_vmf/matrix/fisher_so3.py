@@ -6,9 +6,9 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 
-from .._core.gradients import finite_rows
+from .._exponential import Cumulants, SmallCumulants
 from .._oval import RotationMarginal
-from .._quadratic.bingham_sample import SampleBingham
+from .._quadratic.bingham_sample import draw
 from .._quadratic.spectrum import QUATERNION
 from .._symmetric.distribution import DistributionWithAngle
 from .._tensors.precision import cast, result_dtype, to_widest
@@ -73,9 +73,12 @@ class MatrixFisherSO3(MatrixDistribution, DistributionWithAngle):
         matrix = QUATERNION.matrix(to_widest(self._natural)).roll((1, 1), (-2, -1))
         return Bingham(cast(matrix, self._dtype), self._validate_args).expand(self._batch_shape)
 
+    def _cumulants(self) -> Cumulants:
+        return SmallCumulants(to_widest(self._natural), "rotations", self._validate_args)
+
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        natural, is_valid = finite_rows(to_widest(self._natural), 2)
-        q = SampleBingham.apply(natural, *self._rows_and_seed(shape, generator), "rotations")
+        natural, (rows, seed) = to_widest(self._natural), self._rows_and_seed(shape, generator)
+        q, is_valid = draw(natural, rows, seed, generator, "rotations", self._validate_args)
         return self._as_samples(QUATERNION.rotation(q), is_valid)
 
     def _marginal(self) -> RotationMarginal:

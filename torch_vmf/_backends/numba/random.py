@@ -48,7 +48,7 @@ def philox(typing: Any, seed: Any, index: Any, stream: Any) -> Any:
         joined = [builder.or_(low(a), builder.shl(b, word(32))) for a, b in ((c0, c1), (c2, c3))]
         return context.make_tuple(builder, pair, joined)
 
-    return pair(types.int64, words, types.int64), generate
+    return pair(words if seed == words else types.int64, words, types.int64), generate
 
 
 @inlined
@@ -74,6 +74,13 @@ def three_uniforms(one: Any, two: Any, model: Any) -> Any:
         _double(two >> 24 << 24 | 1 << 23),
         _double(two << 40 | (one & 0xFFF) << 28 | 1 << 27),
     )
+
+
+def four_uniforms(seed: Real, row: Real, round: int) -> tuple[Real, Real, Real, Real]:
+    """In float64, from a seed and a row's index that are held as the bits of float64 lanes."""
+    key, index = bits_as(seed, np.int64), bits_as(row, np.int64)
+    (a, b), (c, d) = philox(key, index, 2 * round), philox(key, index, 2 * round + 1)
+    return _double(a), _double(b), _double(c), _double(d)
 
 
 @by_type

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 def _jit(function: Any, **options: Any) -> Any:
     """Triton looks up the names in annotations, and its interpreter wants `tl` among them."""
-    function.__globals__.update(tl=tl, Real=tl.tensor, Table=tl.tensor, Any=tl.tensor)
+    function.__globals__.update(dict.fromkeys(("Real", "Reals", "Table", "Any"), tl.tensor), tl=tl)
     return triton.jit(function, **options)
 
 

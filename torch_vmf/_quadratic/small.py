@@ -1,0 +1,455 @@
+"""The spectrum and the cumulants of exp(x'Bx) up to four dimensions, and so those of a rotation.
+
+Each is one formula, which is one kernel. Jacobi's method finds the spectrum. The normaliser is the
+integral in `contour`, but so few coordinates leave its saddle nearly in place, and one fixed
+contour serves. Plain torch would launch thousands of kernels for these formulas, so it takes the
+same steps on whole matrices.
+"""
+
+import functools
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backends.choice import backend_for
+from .._backends.elementwise import Elementwise, new_table
+from .._backends.primitives import Real, Reals, absolute, any_true, entry, log, rsqrt, sqrt, where
+from .._backends.tables import Table
+from .._core.gradients import mask_or_none
+from .._core.op import Matrices, Op
+from .._core.validation import LARGEST_PARAMETER, OutOfRangeError, is_in_range
+from .._tensors.chunks import in_chunks
+from .._tensors.precision import constant, in_float64, is_capturing, widest_dtype
+from .._tensors.stop_gradient import stop_gradient
+from .._tensors.torch_internals import all_true, can_read_values, has_values
+from .bingham import SERIES_REACH, covariance_from_moments, near_uniform, series
+from .contour import square_root, times
+from .spectrum import FORMS, QUATERNION, QuadraticForm
+from .tuples import (
+    add,
+    block,
+    columns_of,
+    congruence,
+    coordinate,
+    either,
+    entrywise,
+    filled,
+    inner,
+    leading,
+    mix,
+    picks_of,
+    reciprocal,
+    scale,
+    select,
+    symmetric,
+    total,
+    transposed,
+)
+
+MOST_DIMENSIONS = 4
+NODES = 16  # in the upper half plane
+
+_MOST_SWEEPS = 12
+_SWEEPS = 6  # where none is skipped. Of 20,000 matrices, many nearly tied, none needed more than 5.
+_HUGE = 1e10  # A matrix whose entries' sizes add up to more is past the range.
+_LIMIT = 1.01 * LARGEST_PARAMETER  # as in `is_in_range`
+
+
+def _talbot() -> Table:
+    """Each node z, and its weight in the integral of exp(z) z^(-1/2) dz / (2 pi i).
+
+    The shape is that of Trefethen, Weideman and Schmelzer (2006, BIT 46). Averages hold 3e-13.
+    """
+    u = (np.arange(NODES) + 0.5) * np.pi / NODES
+    angle = 0.6407 * u
+    z = 30 * (0.5017 * u / np.tan(angle) - 0.6122 + 0.2645j * u)
+    # sin(2 angle) - 2 angle, whose two terms would cancel at the heaviest nodes.
+    defect = sum(
+        (-1) ** n * (2 * angle) ** (2 * n + 1) / math.gamma(2 * n + 2) for n in range(1, 20)
+    )
+    slope = 30 * (0.5017 * defect / (2 * np.sin(angle) ** 2) + 0.2645j)
+    weights = np.exp(z) / np.sqrt(z) * slope / (NODES * 1j)
+    return Table(np.stack([z.real, z.imag, weights.real, weights.imag], -1).flat)
+
+
+TALBOT = _talbot()
+
+
+def _matrix(m: Reals, is_rotation: int) -> Reals:
+    """`QuadraticForm.matrix`. A rotation's parameter is the top left of m."""
+    if is_rotation:
+        d = m[0] - m[5] - m[10], m[5] - m[0] - m[10], m[10] - m[0] - m[5], m[0] + m[5] + m[10]
+        b01, b02, b03 = m[1] + m[4], m[2] + m[8], m[9] - m[6]
+        b12, b13, b23 = m[6] + m[9], m[2] - m[8], m[4] - m[1]
+    else:
+        d = m[0], m[5], m[10], m[15]
+        b01, b02, b03 = (m[1] + m[4]) / 2, (m[2] + m[8]) / 2, (m[3] + m[12]) / 2
+        b12, b13, b23 = (m[6] + m[9]) / 2, (m[7] + m[13]) / 2, (m[11] + m[14]) / 2
+    return symmetric(d, b01, b02, b03, b12, b13, b23)
+
+
+def _adjoint(s: Reals, is_rotation: int) -> Reals:
+    """`QuadraticForm.adjoint`, in the same places."""
+    if is_rotation:
+        first = (s[15] - s[10]) + (s[0] - s[5]), 2 * (s[1] - s[11]), 2 * (s[2] + s[7]), s[3]
+        second = 2 * (s[1] + s[11]), (s[15] - s[10]) - (s[0] - s[5]), 2 * (s[6] - s[3]), s[7]
+        third = 2 * (s[2] - s[7]), 2 * (s[6] + s[3]), (s[15] - s[0]) + (s[10] - s[5]), s[11]
+        s = first + second + third + s[12:16]
+    return s
+
+
+def _tangent(gap: Real, off: Real, least: Real) -> Real:
+    """Of the smaller turn that zeroes an entry, given the gap between its two diagonal entries."""
+    twice = 2 * off
+    tangent = where(gap < 0, -twice, twice) / (absolute(gap) + sqrt(gap * gap + twice * twice))
+    return where(absolute(off) > least, tangent, 0.0)
+
+
+def _turned(u: Reals, v: Reals, sine: Real, cosine: Real) -> Reals:
+    return mix(cosine, u, -sine, v), mix(sine, u, cosine, v)
+
+
+def _ordered(a: Real, u: Reals, b: Real, v: Reals) -> Reals:
+    """Two eigenvalues with their vectors, the larger first."""
+    swaps = a < b
+    return where(swaps, b, a), select(swaps, v, u), where(swaps, a, b), select(swaps, u, v)
+
+
+def _sizes(u: Reals) -> Real:
+    return absolute(u[0]) + absolute(u[1]) + absolute(u[2]) + absolute(u[3])
+
+
+def _exceeds(a: Real, b: Real, least: Real) -> Real:
+    return (absolute(a) > least) | (absolute(b) > least)
+
+
+def _eigenpairs(b: Reals, size: Real, dim: int) -> Reals:
+    """The eigenvalues in descending order, and the matrix whose columns are the eigenvectors.
+
+    Each round turns the pairs (0, 1) and (2, 3), and then moves index 1 to the end. A finished
+    matrix takes no more turns, so its result does not depend on the others in its lanes.
+    """
+    zero, least = 0 * size, size * 2.0**-58 + 1e-150
+    one, lowest = zero + 1, -1 - 2 * size  # The padding sorts last.
+    d0, d1, d2, d3 = b[0], b[5], either(dim > 2, b[10], lowest), either(dim > 3, b[15], lowest)
+    b01, b02, b03, b12, b13, b23 = b[1], b[2], b[3], b[6], b[7], b[11]
+    v0, v1 = (one, zero, zero, zero), (zero, one, zero, zero)
+    v2, v3 = (zero, zero, one, zero), (zero, zero, zero, one)
+    sweeps = 0
+    is_moving = _sizes((b01, b02, b03, b12)) + absolute(b13) + absolute(b23) > 0
+    while (sweeps < _MOST_SWEEPS) & any_true(is_moving):
+        sweeps += 1
+        for _ in range(3):
+            t, u = _tangent(d1 - d0, b01, least), _tangent(d3 - d2, b23, least)
+            c, e = rsqrt(1 + t * t), rsqrt(1 + u * u)
+            s, r = t * c, u * e
+            v0, v1 = _turned(v0, v1, s, c)
+            v2, v3 = _turned(v2, v3, r, e)
+            v1, v2, v3 = v2, v3, v1
+            d0, d1, d2, d3 = d0 - t * b01, d2 - u * b23, d3 + u * b23, d1 + t * b01
+            w, x, y, z = c * b02 - s * b12, c * b03 - s * b13, s * b02 + c * b12, s * b03 + c * b13
+            b01, b02, b13, b23 = e * w - r * x, r * w + e * x, e * y - r * z, r * y + e * z
+            b03, b12 = zero, zero
+        is_moving = _exceeds(b01, b02, least) | _exceeds(b13, b23, least)
+    d0, v0, d1, v1 = _ordered(d0, v0, d1, v1)
+    d2, v2, d3, v3 = _ordered(d2, v2, d3, v3)
+    d0, v0, d2, v2 = _ordered(d0, v0, d2, v2)
+    d1, v1, d3, v3 = _ordered(d1, v1, d3, v3)
+    d1, v1, d2, v2 = _ordered(d1, v1, d2, v2)
+    return (d0, d1, d2, d3), transposed(v0 + v1 + v2 + v3)
+
+
+def node(talbot: Table, index: int, depths: Reals, count: int) -> Reals:
+    """A node's term in the integral over the first `count` coordinates, and all four resolvents.
+
+    The factors share one root, which changes sign where their product has gone round once.
+    """
+    zero = 0 * depths[0]
+    real = add(filled(zero + entry(talbot, 4 * index)), depths)
+    imag, one = zero + entry(talbot, 4 * index + 1), zero + 1
+    a, b = either(count > 1, real[1], one), either(count > 1, imag, zero)
+    a, below = times(a, b, either(count > 2, real[2], one), either(count > 2, imag, zero))
+    a, b = times(a, below, either(count > 3, real[3], one), either(count > 3, imag, zero))
+    root_re, root_im, size = square_root(a, b)
+    factor = where((below < 0) & (b >= 0), -one, one) / size
+    weight_re, weight_im = entry(talbot, 4 * index + 2), entry(talbot, 4 * index + 3)
+    term_re, term_im = times(factor * root_re, -factor * root_im, weight_re, weight_im)
+    inverse = reciprocal(add(entrywise(real, real), filled(imag * imag)))
+    return term_re, term_im, entrywise(real, inverse), scale(-imag, inverse)
+
+
+def _integrals(talbot: Table, depths: Reals, dim: int) -> Reals:
+    """Those of 1, of R, and of R times its last three entries."""
+    mass = 0 * depths[0]
+    first, s1, s2, s3 = filled(mass), filled(mass), filled(mass), filled(mass)
+    for index in range(NODES):
+        term_re, term_im, r_re, r_im = node(talbot, index, depths, dim)
+        real, imag = mix(term_re, r_re, -term_im, r_im), mix(term_re, r_im, term_im, r_re)
+        mass, first = mass + term_re, add(first, real)
+        s1 = add(s1, mix(real[1], r_re, -imag[1], r_im))
+        s2 = add(s2, mix(real[2], r_re, -imag[2], r_im))
+        s3 = add(s3, mix(real[3], r_re, -imag[3], r_im))
+    return mass, leading(first, dim), s1, s2, s3
+
+
+def _summary(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals:
+    """The fields of `Summary`, padded."""
+    b = block(_matrix(entries, is_rotation), dim)
+    size = _sizes(b[0:4]) + _sizes(b[4:8]) + _sizes(b[8:12]) + _sizes(b[12:16])
+    is_valid = size < _HUGE
+    size = where(is_valid, size, 0.0)
+    zero = 0 * size
+    upper = select(is_valid, b[0:4], filled(zero)) + select(is_valid, b[4:8], filled(zero))
+    lower = select(is_valid, b[8:12], filled(zero)) + select(is_valid, b[12:16], filled(zero))
+    values, axes = _eigenpairs(upper + lower, size, dim)
+    top = values[0]
+    depths = leading(mix(1.0, filled(top), -1.0, values), dim)
+    if is_rotation:
+        is_valid &= (depths[2] + depths[3] - depths[1]) / 4 <= _LIMIT
+    else:
+        is_valid &= (top <= _LIMIT) & (-coordinate(values, dim - 1) <= _LIMIT)
+
+    mass, first, _, _, _ = _integrals(talbot, depths, dim)
+    centred = leading(mix(1.0, filled(total(depths) / dim), -1.0, depths), dim)
+    cubes = inner(entrywise(centred, centred), centred)
+    near = series(total(depths) / dim, inner(centred, centred), cubes, zero + dim)
+    far = log(either(dim == 3, mass * 0.886226925452758, mass))  # times gamma(dim / 2)
+    excess = where(coordinate(depths, dim - 1) < SERIES_REACH, near, far)
+    squares = scale(1 / total(first), first)
+    kl = -inner(depths, squares) - excess
+    scatter = congruence(axes, symmetric(squares, zero, zero, zero, zero, zero, zero))
+    scalars = where(is_valid, zero + 1, zero), top, top + excess, where(kl > 0, kl, zero)
+    return scalars + axes + depths + _adjoint(scatter, is_rotation)
+
+
+def _covariance(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals:
+    """`bingham.covariance_from_moments`, of a spectrum and a direction."""
+    axes, depths = block(entries[0:16], dim), leading(entries[16:20], dim)
+    c = congruence(transposed(axes), _matrix(entries[20:36], is_rotation))
+    mass, first, s1, s2, s3 = _integrals(talbot, depths, dim)
+    d = leading((0 * mass, c[5] - c[0], c[10] - c[0], c[15] - c[0]), dim)
+    joint = d[0], inner(s1, d), inner(s2, d), inner(s3, d)
+    between = mix(0.5, joint, -0.5 * inner(first, d) / mass, first)
+    lower = leading(add(between, entrywise((mass, s1[1], s2[2], s3[3]), d)), dim)
+    diagonal = -(lower[1] + lower[2] + lower[3]), lower[1], lower[2], lower[3]
+    b01, b02, b03 = s1[0] * c[1], s2[0] * c[2], s3[0] * c[3]
+    m = congruence(
+        axes, symmetric(diagonal, b01, b02, b03, s2[1] * c[6], s3[1] * c[7], s3[2] * c[11])
+    )
+    half = 0.5 / mass
+    m = scale(half, m[0:4]) + scale(half, m[4:8]) + scale(half, m[8:12]) + scale(half, m[12:16])
+    return _adjoint(m, is_rotation)
+
+
+def is_small(form: QuadraticForm, natural: Tensor) -> bool:
+    return form.dimension(natural) <= MOST_DIMENSIONS
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    return backend_for(tensor) != "portable" and widest_dtype(tensor.device) == torch.float64
+
+
+def spectrum_columns(dim: int) -> list[int]:
+    """Where a formula finds the eigenvectors and the depths in a flattened spectrum."""
+    return columns_of(dim, dim) + [dim * dim + place for place in columns_of(1, dim, 1)]
+
+
+@functools.cache
+def _summary_job(form: QuadraticForm, size: int, dim: int, has_moments: bool) -> Elementwise:
+    picks = [0, 1, *picks_of(dim, 4), *range(20, 20 + dim)]
+    return Elementwise(
+        _summary,
+        (TALBOT, dim, int(form is QUATERNION)),
+        torch.float64,
+        picks=picks + [2, 3, *picks_of(size, 24)] * has_moments,
+        stacked=True,
+        columns=[columns_of(size, size)],
+        packed=True,
+        cost=150,
+    )
+
+
+@functools.cache
+def _covariance_job(form: QuadraticForm, size: int, dim: int) -> Elementwise:
+    return Elementwise(
+        _covariance,
+        (TALBOT, dim, int(form is QUATERNION)),
+        torch.float64,
+        picks=picks_of(size),
+        stacked=True,
+        columns=[spectrum_columns(dim), columns_of(size, size)],
+        packed=True,
+        cost=150,
+    )
+
+
+class Summary(NamedTuple):
+    """Views of one table. A bad row, which is not finite or past the range, has finite values."""
+
+    table: Tensor
+    size: int  # of the parameter
+    dim: int
+
+    def is_valid(self) -> Tensor:
+        return self.table[..., 0] > 0
+
+    def top(self) -> Tensor:
+        """The largest eigenvalue of B."""
+        return self.table[..., 1]
+
+    def spectrum(self) -> Tensor:
+        """B's eigenvectors as columns, above a last row of their depths, which ascend from 0."""
+        return self.table[..., 2 : self._end()].unflatten(-1, (self.dim + 1, self.dim))
+
+    def log_partition(self) -> Tensor:
+        return self.table[..., self._end()]
+
+    def kl_to_uniform(self) -> Tensor:
+        return self.table[..., self._end() + 1]
+
+    def mean(self) -> Tensor:
+        return self.table[..., self._end() + 2 :].unflatten(-1, (self.size, self.size))
+
+    def _end(self) -> int:
+        return 2 + (self.dim + 1) * self.dim
+
+
+def summarize(
+    natural: Tensor, form: str, has_moments: bool, validates: bool = False
+) -> tuple[Summary, Tensor | None]:
+    """Without gradients, for parameters in the widest dtype. The mask is None if no row is bad.
+
+    Without `has_moments`, the summary ends with the spectrum.
+    """
+    # Samples depend on the eigenvectors' signs, so compiled and eager ones need the same method.
+    may_wait = has_moments and not torch.compiler.is_compiling()
+    table = Summarize.apply(stop_gradient(natural), form, has_moments, may_wait)
+    summary = Summary(table, natural.shape[-1], FORMS[form].dimension(natural))
+    is_valid = mask_or_none(summary.is_valid())
+    if validates and is_valid is not None and has_values(natural) and not all_true(is_valid):
+        limit = f"above the limit of {LARGEST_PARAMETER:.0e}"
+        raise OutOfRangeError(f"{FORMS[form].measure} that is not finite, or is {limit} in size")
+    return summary, is_valid
+
+
+class Summarize(Op, name="Summarize"):
+    """With `may_wait`, which no compiled graph sets, plain torch saves launches by using `eigh`."""
+
+    natural: Matrices
+    form: str
+    has_moments: bool
+    may_wait: bool
+
+    def forward(self) -> Tensor:
+        natural, form = self.natural, FORMS[self.form]
+        if has_kernels(natural):
+            job = _summary_job(form, natural.shape[-1], form.dimension(natural), self.has_moments)
+            return job(natural.flatten(-2))[0]
+        function = partial(_plain_summary, form, self.has_moments, self.may_wait)
+        if torch.onnx.is_in_onnx_export():
+            return function(natural)
+        return self.fake().copy_(in_float64(partial(in_chunks, function, 1024, 2), natural))
+
+    def fake(self) -> Tensor:
+        size, dim = self.natural.shape[-1], FORMS[self.form].dimension(self.natural)
+        count = 2 + (dim + 1) * dim + (2 + size * size) * self.has_moments
+        return new_table(self.natural, self.natural.shape[:-2], count, self.natural.dtype)
+
+
+def covariance(form: QuadraticForm, spectrum: Tensor, direction: Tensor) -> Tensor:
+    if not has_kernels(spectrum):
+        function = partial(in_chunks, partial(_plain_covariance, form), 4096, 2)
+        return in_float64(function, spectrum, direction)
+    size = direction.shape[-1]
+    job = _covariance_job(form, size, spectrum.shape[-1])
+    return (
+        job(spectrum.flatten(-2), direction.flatten(-2))[0].unflatten(-1, (size, size)).contiguous()
+    )
+
+
+def _plain_summary(
+    form: QuadraticForm, has_moments: bool, may_wait: bool, natural: Tensor
+) -> Tensor:
+    b = form.matrix(natural)
+    size = b.abs().sum((-2, -1), keepdim=True)
+    is_finite = size < _HUGE
+    negated, axes = _plain_eigh((-b).masked_fill(~is_finite, 0), size, may_wait)
+    values = -negated
+    top, depths = values[..., :1], negated - negated[..., :1]
+    is_valid = is_finite[..., 0] & is_in_range(form.size(values))[..., None]
+    parts = [is_valid.to(b.dtype), top, axes.flatten(-2), depths]
+    if has_moments:
+        dim, nodes = b.shape[-1], _Nodes(depths)
+        far = (nodes.mass() * math.gamma(dim / 2)).log()
+        excess = near_uniform(depths)[..., None].where(depths[..., -1:] < SERIES_REACH, far)
+        first = nodes.first()
+        squares = first / first.sum(-1, keepdim=True)
+        kl = -(depths * squares).sum(-1, keepdim=True) - excess
+        scatter = axes * squares[..., None, :] @ axes.mT
+        parts += [top + excess, kl.clamp(min=0), form.adjoint(scatter).flatten(-2)]
+    return torch.cat(parts, -1)
+
+
+def _plain_covariance(form: QuadraticForm, spectrum: Tensor, direction: Tensor) -> Tensor:
+    nodes = _Nodes(spectrum[..., -1, :])
+    mass = nodes.mass()
+    first, second = nodes.first() / mass, nodes.second() / mass[..., None]
+    return covariance_from_moments(form, spectrum[..., :-1, :], first, second, direction)
+
+
+class _Nodes:
+    """The integrals of 1, R and R R', in polar form since ONNX has no complex numbers."""
+
+    def __init__(self, depths: Tensor) -> None:
+        z_re, z_im, size, phase = constant(_POLAR, depths).view(4, NODES)
+        real = z_re + depths[..., None]
+        radii = (real * real + z_im * z_im).sqrt()
+        self._halves, self._inverses = (z_im / (radii + real)).atan(), radii.reciprocal()
+        self._size = size * self._inverses[..., 1:, :].prod(-2, keepdim=True).sqrt()
+        self._phase = phase - self._halves[..., 1:, :].sum(-2, keepdim=True)
+
+    def mass(self) -> Tensor:
+        return (self._size * self._phase.cos()).sum(-1)
+
+    def first(self) -> Tensor:
+        return (self._size * self._inverses * (self._phase - 2 * self._halves).cos()).sum(-1)
+
+    def second(self) -> Tensor:
+        size, phase = self._size * self._inverses, self._phase - 2 * self._halves
+        size = size[..., None, :] * self._inverses[..., None, :, :]
+        return (size * (phase[..., None, :] - 2 * self._halves[..., None, :, :]).cos()).sum(-1)
+
+
+def _polar() -> tuple[float, ...]:
+    z_re, z_im, real, imag = np.reshape(TALBOT.values, (NODES, 4)).T
+    return tuple(np.ravel([z_re, z_im, np.hypot(real, imag), np.arctan2(imag, real)]).tolist())
+
+
+def _rounds(dim: int) -> tuple[float, ...]:
+    """The identity, and for each round of a sweep an antisymmetric matrix that marks its pairs."""
+    i, j = np.indices((dim, dim))
+    marks = [np.sign(j - i) * (i ^ j == partner) for partner in range(1, 2 if dim == 2 else 4)]
+    return tuple(np.ravel([np.eye(dim), *marks]).tolist())
+
+
+_POLAR, _ROUNDS = _polar(), {dim: _rounds(dim) for dim in (2, 3, 4)}
+
+
+def _plain_eigh(b: Tensor, size: Tensor, may_wait: bool) -> tuple[Tensor, Tensor]:
+    """`torch.linalg.eigh` waits for the device. Jacobi's method takes 400 launches instead."""
+    dim = b.shape[-1]
+    eye, *rounds = constant(_ROUNDS[dim], b).view(-1, dim, dim)  # A capture needs them in place.
+    if can_read_values(b) or (may_wait and not is_capturing(b.device)):
+        return torch.linalg.eigh(b)
+    axes, least = eye, size * 2.0**-58 + 1e-150
+    for marks in rounds * (_SWEEPS if dim > 2 else 1):
+        diagonal = (b * eye).sum(-1, keepdim=True)
+        tangents = _tangent((diagonal.mT - diagonal) * marks, (b + b.mT) * (marks / 2), least)
+        turn = (eye + tangents) * (1 + (tangents * tangents).sum(-1, keepdim=True)).rsqrt()
+        b, axes = turn.mT @ b @ turn, axes @ turn
+    values, order = (b * eye).sum(-1).sort()
+    return values, axes.gather(-1, order[..., None, :].expand_as(axes))
