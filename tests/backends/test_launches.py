@@ -45,8 +45,12 @@ PORTABLE_BUDGETS = {
     "power": (STEPS["power"], 262, 271),
     "vmf_prior": (STEPS["vmf_prior"], 353, 379),
     "watson": (functools.partial(direction_step, tv.Watson), 297, 306),
+    "cauchy": (functools.partial(direction_step, tv.SphericalCauchy), 151, 160),
     "log_prob": (functools.partial(log_prob_step, tv.VonMisesFisher), 63, 80),
     "natural_log_prob": (functools.partial(log_prob_step, None), 72, 97),
+    "power_log_prob": (functools.partial(log_prob_step, tv.PowerSpherical), 116, 141),
+    "watson_log_prob": (functools.partial(log_prob_step, tv.Watson), 112, 137),
+    "cauchy_log_prob": (functools.partial(log_prob_step, tv.SphericalCauchy), 81, 98),
 }
 
 

@@ -137,7 +137,7 @@ def contract(first: Tensor, second: Tensor, shape: Sequence[int]) -> Tensor:
     if size <= first.numel() or size <= second.numel() or size <= math.prod(shape):
         return (first * second).sum_to_size(shape)
     first, second, restore = as_matrices(first, second, shape)
-    if first.dtype == torch.float64:  # which autocast leaves alone
+    if first.dtype == torch.float64 or first.is_meta:  # which autocast leaves alone
         return restore(first @ second.transpose(1, 2))
     with torch.autocast(first.device.type, enabled=False):
         return restore(first @ second.transpose(1, 2))
