@@ -11,7 +11,8 @@ from tqdm import tqdm
 from . import report
 
 MODULES = (
-    "sweep sample step cauchy saw log_prob moments angles overlaps process svi fit em matrix wide"
+    "sweep sample step cauchy saw log_prob moments angles overlaps process svi fit heads em "
+    "matrix wide"
 ).split()
 
 

@@ -137,7 +137,7 @@ LAWS = {
     "power": Entry(_directed(tv.PowerSpherical), lacks=("kl_from_uniform",)),
     "cauchy": Entry(_directed(tv.SphericalCauchy)),
     "saw": Entry(_directed(tv.Saw, _soft_step), lacks=ONE_WAY),
-    "mixture": Entry(_mixture, lacks=tuple(sorted(PARTS.keys() - {"mean", *VARIANCES}))),
+    "mixture": Entry(_mixture, lacks=tuple(sorted(PARTS.keys() - {"mean", "mode", *VARIANCES}))),
     "watson": Entry(_watson, ROUND_AXES),
     "bingham": Entry(_bingham, AXES, largest=1e8),
     "kent": Entry(_kent, ORDINARY_SPHERE, largest=1e8),

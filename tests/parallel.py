@@ -18,8 +18,8 @@ HEADS = {
     "vmf": lambda out: tv.VonMisesFisher.from_direction(out[:, :3], out[:, 3].exp()),
     "one concentration": lambda out: tv.PowerSpherical.from_direction(out[:, :3], 2.0),
     "pyro": lambda out: tvp.VonMisesFisher.from_natural(out[:, :3]),
-    "mixture": lambda out: tv.VonMisesFisherMixture(
-        out[:, :2], nn.functional.normalize(out[:, 2:8].unflatten(1, (2, 3)), dim=-1), 3.0
+    "mixture": lambda out: tv.VonMisesFisherMixture.from_direction(
+        out[:, :2], out[:, 2:8].unflatten(1, (2, 3)), 3.0
     ),
     "bingham": lambda out: tv.Bingham(out.unflatten(1, (3, 3))),
 }
@@ -60,6 +60,16 @@ def train(head, wrap=lambda module: module, rows=slice(None)):
     return [(p.full_tensor() if hasattr(p, "full_tensor") else p).detach() for p in parameters]
 
 
+def fit_by_labels(rows=slice(None), group=None):
+    """The last class is tight, and all its rows are on rank 1."""
+    labels, kappa = torch.tensor([0, 1, 1, 2, 0, 2, 1, 0]), torch.tensor([3, 30, 1e12]).double()
+    with tv.use_backend("portable"):
+        law = tv.VonMisesFisher(torch.eye(3).double(), kappa)[labels]
+        x = law.sample(generator=torch.Generator().manual_seed(0))
+        law = tv.VonMisesFisher.fit(x[rows], labels=labels[rows], group=group)
+    return law.loc, law.concentration
+
+
 WRAPPERS = {
     "fsdp": lambda module: fully_shard(module, mesh=init_device_mesh("cpu", (2,))),
     "static": lambda module: DistributedDataParallel(module, static_graph=True),
@@ -73,5 +83,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store, limit, world_size=2, rank=rank)
     rows = slice(rank, None, 2)
     found = {(h, name): train(h, wrap, rows) for h in HEADS for name, wrap in WRAPPERS.items()}
+    found["labels"] = fit_by_labels(rows, dist.group.WORLD)
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()

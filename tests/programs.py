@@ -64,6 +64,7 @@ def results(vector, k, matrix):
         "oval quantile": rotations.angle.icdf(0.3),
         "large bingham mode": large.mode,
         "large bingham draws": large.rsample(),
+        "mixture mode": tv.VonMisesFisherMixture.from_natural(k / 40, vector).mode,
     }
 
 

@@ -173,7 +173,9 @@ def test_every_op_that_waits_is_kept_out_of_cuda_graphs(name, gpu):
         sum(part.sum() for part in [*parts, law.log_prob(x), vector]).backward()
 
     assert not gpu.warm(step).copies
-    assert bool(gpu.unsafe) == (name in ("kent", "stiefel", "frames"))
+    mode = {"torch_vmf::MixtureMode"}
+    assert bool(gpu.unsafe - mode) == (name in ("kent", "stiefel", "frames"))
+    assert (mode <= gpu.unsafe) == (name == "mixture")
 
 
 SMALL = pytest.mark.parametrize(("law", "size"), [(tv.MatrixFisherSO3, 3), (tv.Bingham, 4)])

@@ -90,6 +90,8 @@ def test_values_match_eager_and_samples_follow_the_law(constructor, dim):
 
 
 def is_supported(name, method):
+    if (name, method) == ("mixture", "mode"):
+        return False
     if name in ("mixture", "stiefel"):
         return method not in ("sample", "rsample", "kl_to_other")
     if name in ("bingham", "rotations"):

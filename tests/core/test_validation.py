@@ -143,3 +143,11 @@ def test_a_cpu_scalar_may_stand_beside_any_device(build):
 
 def test_an_angle_takes_a_cpu_scalar_on_any_device():
     assert tv.SphericalUniform(3, device="meta").angle.cdf(torch.tensor(1.0)).is_meta
+
+
+def test_an_image_with_its_channels_first_is_told_to_move_them():
+    out = torch.randn(2, 4, 5, 6)
+    with pytest.raises(ValueError, match=r"vector axis of direction.*direction.movedim\(1, -1\)"):
+        tv.VonMisesFisher.from_direction(out[:, :3], out[:, 3].exp())
+    with pytest.raises(ValueError, match=r"dimension 6.*value.movedim\(1, -1\)"):
+        tv.VonMisesFisher.from_direction(out[:, :3].movedim(1, -1), 10.0).log_prob(out[:, :3])

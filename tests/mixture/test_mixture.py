@@ -119,6 +119,7 @@ PARTS = {
     "mean": lambda law, x: law.mean,
     "variance": lambda law, x: law.variance,
     "covariance": lambda law, x: law.covariance_matrix,
+    "mode": lambda law, x: law.mode,
 }
 
 

@@ -376,6 +376,7 @@ class SphericalDistribution(ManifoldDistribution):
         if operator.index(value.size(-1)) != self.dim:
             raise ValueError(
                 f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
+                + validation.misplaced_axis("value", value)
             )
         if self._validate_args:
             validation.check_directions("value", value)

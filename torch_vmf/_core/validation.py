@@ -108,6 +108,14 @@ def joint_shape(names: str, first: torch.Size, second: torch.Size) -> torch.Size
         raise ValueError(f"{names} do not match: their {error}") from None
 
 
+def misplaced_axis(name: str, vectors: Tensor) -> str:
+    """Advice after a mismatch of shapes, whose usual cause is an image with its channels first."""
+    advice = f". The vector axis of {name}, of shape {tuple(vectors.shape)}, is its last"
+    return advice + f": if it is another, such as 1, pass {name}.movedim(1, -1)" * (
+        vectors.dim() > 1
+    )
+
+
 def refuse_column(
     name: str, loc: Tensor, concentration: Tensor, label: str = "concentration"
 ) -> None:

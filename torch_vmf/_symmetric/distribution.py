@@ -105,7 +105,10 @@ class DirectedDistribution(SymmetricDistribution):
         validation.check_same_device("concentration", k, name, vector)
         if not self._broadcasts_columns:
             validation.refuse_column(name, vector, k)
-        shape = validation.joint_shape(name + " and concentration", vector.shape[:-1], k.shape)
+        try:
+            shape = validation.joint_shape(name + " and concentration", vector.shape[:-1], k.shape)
+        except ValueError as error:
+            raise ValueError(str(error) + validation.misplaced_axis(name, vector)) from None
         SymmetricDistribution.__init__(self, shape, vector.size(-1), validate_args)
         self._vector, self._concentration = vector, k
         if self._validate_args:

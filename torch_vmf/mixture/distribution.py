@@ -12,14 +12,16 @@ from torch.distributions.constraints import Constraint, independent, nonnegative
 from .. import constraints
 from .._core import validation
 from .._core.distribution import SphericalDistribution
+from .._core.gradients import multiply, nan_unless
 from .._core.op import draw_uniform, is_differentiated
+from .._core.rows import Scale
 from .._symmetric.normalizer import term
 from .._symmetric.parameters import Polar
 from .._symmetric.sample import draw
 from .._tensors.chunks import chunks as batch_chunks
 from .._tensors.geometry import expanded, unit, with_rank
-from .._tensors.precision import result_dtype, to_widest
-from .._tensors.torch_internals import has_values, is_plain
+from .._tensors.precision import cast, result_dtype, to_widest, widest_dtype
+from .._tensors.torch_internals import can_read_values, has_values, is_plain
 from ..estimation.data import (
     ArrayLike,
     Points,
@@ -36,10 +38,14 @@ from ..estimation.ranks import Group, Ranks
 from ..estimation.sparse import SparseRows, is_sparse
 from ..von_mises_fisher import VonMisesFisher
 from .em import Parameters
+from .mode import Mode
 from .moments import MixtureMoments
 from .search import Convergence, Options, search
 
 torch.serialization.add_safe_globals([Convergence])  # A fitted mixture holds one.
+
+# Torch's CPU kernels are slow along a short last axis, so many rows of few components are turned.
+_FEW, _MANY = 16, 512
 
 
 class VonMisesFisherMixture(SphericalDistribution):
@@ -84,22 +90,70 @@ class VonMisesFisherMixture(SphericalDistribution):
         validate_args: bool | None = None,
     ) -> None:
         laws = self._component_law(loc, concentration, validate_args)
+        self._initialize(logits, "loc", laws, validate_args)
+
+    @classmethod
+    def from_direction(
+        cls,
+        logits: Tensor,
+        direction: Tensor,
+        concentration: Tensor | float,
+        validate_args: bool | None = None,
+    ) -> Self:
+        """The mixture around directions that may have any finite length but zero.
+
+        Args:
+            logits: of shape (..., K).
+            direction: vectors of shape (..., K, d), such as a layer's output.
+            concentration: a number, or a tensor of shape (..., K) or (..., 1).
+            validate_args: whether to check the values.
+        """
+        laws = cls._component_law.from_direction(direction, concentration, validate_args)
+        return cls.__new__(cls)._initialize(logits, "direction", laws, validate_args)
+
+    @classmethod
+    def from_natural(
+        cls, logits: Tensor, natural: Tensor, validate_args: bool | None = None
+    ) -> Self:
+        """The mixture whose components have `concentration * loc = natural`.
+
+        Zero is a uniform component, and gradients are right there.
+
+        Args:
+            logits: of shape (..., K).
+            natural: vectors of shape (..., K, d), of any finite length.
+            validate_args: whether to check the values.
+
+        Example:
+            >>> natural = torch.tensor([[0.0, 0.0], [3.0, 4.0]])
+            >>> VonMisesFisherMixture.from_natural(torch.zeros(2), natural).mode
+            tensor([0.6000, 0.8000])
+        """
+        laws = cls._component_law.from_natural(natural, validate_args)
+        return cls.__new__(cls)._initialize(logits, "natural", laws, validate_args)
+
+    def _initialize(
+        self, logits: Tensor, name: str, laws: VonMisesFisher, validate_args: bool | None
+    ) -> Self:
+        vector, k = laws._vector, laws._concentration
         if not isinstance(logits, Tensor):
             raise ValueError(f"logits must be a torch.Tensor, not {type(logits).__name__}")
-        if loc.dim() < 2 or logits.shape[-1:] != loc.shape[-2:-1] or loc.shape[-2] == 0:
+        if vector.dim() < 2 or logits.shape[-1:] != vector.shape[-2:-1] or vector.shape[-2] == 0:
             raise ValueError(
-                "logits and loc must have shapes (..., K) and (..., K, d) for K >= 1 components, "
-                f"but have {tuple(logits.shape)} and {tuple(loc.shape)}"
+                f"logits and {name} must have shapes (..., K) and (..., K, d) for K >= 1 "
+                f"components, but have {tuple(logits.shape)} and {tuple(vector.shape)}"
             )
-        if laws.batch_shape[-1] != loc.shape[-2]:
-            raise ValueError(f"concentration has {laws.batch_shape[-1]} components, but loc has 1")
-        validation.check_same_device("logits", logits, "loc", loc)
-        shape = validation.joint_shape("logits and loc", logits.shape[:-1], laws.batch_shape[:-1])
-        super().__init__(shape, laws.dim, validate_args)
-        self._logits, self._laws = validation.as_scalars("logits", logits, loc.dtype, None), laws
-        self._shared = laws._concentration.shape[-1:] in ((), (1,))
-        if self._validate_args:  # A logit of -inf is a weight of 0.
+        if (count := laws.batch_shape[-1]) != vector.shape[-2]:
+            raise ValueError(f"concentration has {count} components, but {name} has 1")
+        validation.check_same_device("logits", logits, name, vector)
+        batches = logits.shape[:-1], laws.batch_shape[:-1]
+        shape = validation.joint_shape(f"logits and {name}", *batches)
+        SphericalDistribution.__init__(self, shape, laws.dim, validate_args)
+        self._logits, self._laws = validation.as_scalars("logits", logits, vector.dtype, None), laws
+        self._shared = k is not None and k.shape[-1:] in ((), (1,))
+        if self._validate_args and not _is_known_finite(self._logits):  # -inf is a weight of 0.
             validation.check_finite("the largest of the logits", self._logits.amax(-1))
+        return self
 
     @classmethod
     def fit(
@@ -166,7 +220,7 @@ class VonMisesFisherMixture(SphericalDistribution):
     @property
     def logits(self) -> Tensor:
         """The logs of the components' weights."""
-        return expanded(self._log_weights().to(self._dtype), self._component_shape)
+        return expanded(self._log_weights().to(self._dtype).contiguous(), self._component_shape)
 
     @property
     def probs(self) -> Tensor:
@@ -191,7 +245,26 @@ class VonMisesFisherMixture(SphericalDistribution):
     @property
     def mean(self) -> Tensor:
         """E[x], which lies inside the sphere."""
-        return self._moment(MixtureMoments.mean, self.dim)
+        if self._laws._vector.shape[:-2] != self._batch_shape:  # Members share their directions.
+            return self._moment(MixtureMoments.mean, self.dim)
+        law, dtype = self._laws._parameters, self._dtype
+        weights = _over_components(cast(self._logits, dtype), Tensor.softmax)
+        is_polar = isinstance(law, Polar)
+        factors = multiply(weights, law.term("a" if is_polar else "a_over_k", dtype))
+        return cast(Scale.apply(cast(law.vector, dtype), factors, is_polar).sum(-2), self.dtype)
+
+    @property
+    def mode(self) -> Tensor:
+        """The highest point of the density, by ascent from every component.
+
+        Where components overlap it is none of their directions. Finding it waits for the device.
+        """
+        law = self._laws._upcast()._parameters
+        natural, offsets = law.natural(), self._log_weights() - law.term("log_partition")
+        is_valid = (natural.sum(-1).isfinite() & (offsets < math.inf)).all(-1)
+        natural, offsets = natural.nan_to_num(0, 0, 0), offsets.where(is_valid[..., None], 0)
+        mode = nan_unless(Mode.apply(offsets, natural), is_valid, event_rank=1)
+        return expanded(cast(mode, self.dtype), self._batch_shape + self._event_shape)
 
     @property
     def variance(self) -> Tensor:
@@ -221,7 +294,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         Args:
             x: unit vectors (..., d): a tensor, an array, a DataFrame or a sparse matrix.
         """
-        return self._per_point(x, Tensor.softmax)
+        return self._per_point(x, Tensor.softmax).contiguous()
 
     def bic(self, x: ArrayLike, weights: ArrayLike | None = None) -> Tensor:
         """The Bayesian information criterion: smaller is better.
@@ -258,7 +331,7 @@ class VonMisesFisherMixture(SphericalDistribution):
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         validation.check_generator(generator, self._logits.device)
-        loc, k = self._laws._vector, self.concentration
+        loc, k = self._laws._parameters.polar().vector, self.concentration
         members, count = math.prod(self._batch_shape), k.shape[-1]
         draws = math.prod(shape[: len(shape) - len(self._batch_shape)])
         weights = expanded(self._log_weights().exp(), k.shape).reshape(members, count)
@@ -283,11 +356,12 @@ class VonMisesFisherMixture(SphericalDistribution):
 
     def _log_joint(self, value: Tensor, offset: float) -> Tensor:
         densities = self._laws._log_density(value.unsqueeze(-2), offset)
-        return densities + self._log_weights().to(result_dtype(self._dtype, value.dtype))
+        return self._log_weights(result_dtype(self._dtype, value.dtype)) + densities
 
     def _sparse_log_joint(self, x: SparseRows) -> Tensor:
         """Of shape (n, ..., K), where `x` has length 1 on the batch's axes."""
-        loc, k = unit(self._laws._vector), to_widest(self._laws._concentration)
+        loc, k = self._laws._upcast()._parameters.polar()
+        loc = unit(loc)
         cosines = project(upcast_rows(x), loc.flatten(0, -2)) / lengths(x)
         cosines = with_rank(cosines.T.unflatten(1, loc.shape[:-1]), len(self._batch_shape) + 2)
         densities = term("log_peak", k, self.dim) - k * (1 - cosines).clamp(min=0)
@@ -349,8 +423,10 @@ class VonMisesFisherMixture(SphericalDistribution):
         count = self._logits.shape[-1]
         return count * self.dim - 1 + (1 if self._shared else count)
 
-    def _log_weights(self) -> Tensor:
-        return _over_components(to_widest(self._logits), Tensor.log_softmax)
+    def _log_weights(self, dtype: torch.dtype | None = None) -> Tensor:
+        """In the widest dtype by default."""
+        logits = cast(self._logits, dtype or widest_dtype(self._logits.device))
+        return _over_components(logits, Tensor.log_softmax)
 
     def _moment(self, method: Callable[[MixtureMoments], Tensor], *event_shape: int) -> Tensor:
         """A large batch of mixtures that have their own directions goes in chunks."""
@@ -362,8 +438,8 @@ class VonMisesFisherMixture(SphericalDistribution):
         moment, rows = loc.new_empty((*shape, *event_shape)), self._component_shape
         scratch = 64 * (loc.shape[-2] * self.dim + math.prod(event_shape))
         for chunk in batch_chunks(shape, scratch, loc):
-            given = weights.expand(rows)[chunk], loc[chunk], k.expand(rows)[chunk]
-            moment[chunk] = method(MixtureMoments(*given))
+            given = loc[chunk], None if k is None else k.expand(rows)[chunk]
+            moment[chunk] = method(MixtureMoments(weights.expand(rows)[chunk], *given))
         return moment
 
 
@@ -372,11 +448,18 @@ def _over_components(logs: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> T
 
     Torch's own turn a cotangent of zero into NaN there, which would reach all shared parameters.
     """
-    if not is_differentiated(logs):
+    if not is_differentiated(logs) or _is_known_finite(logs):
+        if can_read_values(logs) and logs.shape[-1] <= _FEW and logs.numel() >= _MANY:
+            result = reduce(logs.movedim(-1, 0).contiguous(), 0)
+            return result.movedim(0, -1) if result.dim() == logs.dim() else result
         return reduce(logs, -1)
     bad = ~logs.detach().amax(-1, keepdim=True).isfinite()
     result = reduce(logs.masked_fill(bad, 0), -1)
     return result.masked_fill(bad if result.dim() == logs.dim() else bad.squeeze(-1), math.nan)
+
+
+def _is_known_finite(tensor: Tensor) -> bool:
+    return can_read_values(tensor) and math.isfinite(tensor.detach().sum())
 
 
 def _rough_lengths(x: Chunk) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.gradients import replace_rows
 from .._core.rows import CoordinateVariance, Length, normalized
 from .._symmetric.normalizer import elongation, terms
+from .._symmetric.parameters import SMOOTH_BELOW, Natural, parameters
 from .._tensors.geometry import broadcast_shape, contract
 from .._tensors.precision import to_widest
 from .._tensors.stop_gradient import stop_gradient
@@ -21,18 +22,31 @@ _ANY_SIZE = 256  # stands for a dynamic size, which reading it would fix
 class MixtureMoments:
     """Precise moments, from weights (..., K), directions (..., K, d) and concentrations.
 
+    Without concentrations, the vectors are natural parameters.
+
     A member with a bad parameter gets NaN. It is computed from stand-ins, so that the parameters
     that it shares with other members keep finite gradients.
     """
 
-    def __init__(self, weights: Tensor, loc: Tensor, concentration: Tensor) -> None:
-        k, dim, length = to_widest(concentration), loc.shape[-1], Length.apply(loc.detach())
-        good_loc, good_k = (length > 0) & (length < math.inf), (k >= 0) & (k < math.inf)
-        self.bad = ~(good_loc & good_k & ~weights.isnan()).all(-1, keepdim=True)
-        self.weights, self.k = weights.nan_to_num(0), torch.where(good_k, k, 0)
-        self.loc = normalized(replace_rows(to_widest(loc), good_loc, event_rank=1, fill=1).values)
+    def __init__(self, weights: Tensor, vector: Tensor, concentration: Tensor | None) -> None:
+        dim, length = vector.shape[-1], Length.apply(vector.detach())
+        is_good = length < math.inf if concentration is None else (length > 0) & (length < math.inf)
+        vector = replace_rows(to_widest(vector), is_good, event_rank=1, fill=1).values
+        self.natural = Natural(vector) if concentration is None else None
+        vector, k = parameters(vector, concentration).polar(SMOOTH_BELOW)
+        good_k = (k >= 0) & (k < math.inf)
+        self.bad = ~(is_good & good_k & ~weights.isnan()).all(-1, keepdim=True)
+        self.weights, self.k = weights.nan_to_num(0), torch.where(good_k, to_widest(k), 0)
+        self.loc = self.axis = normalized(vector)
         # The lengths of the components' means, and their variances along and across those.
         self.lengths, self.along, self.across = terms(("a", "variance", "a_over_k"), self.k, dim)
+        if self.natural is not None:
+            # A short natural parameter stands in for `loc`, whose derivative is singular at zero.
+            self.is_short, across = self.k < SMOOTH_BELOW, self.natural.term("a_over_k")
+            self.loc = self.natural.vector.where(self.is_short[..., None], self.axis)
+            self.lengths = across.where(self.is_short, self.lengths)
+            self.along = (across + self.natural.elongation()).where(self.is_short, self.along)
+            self.across = across.where(self.is_short, self.across)
         self.centre = self._average(self.lengths, self.loc)
 
     def mean(self) -> Tensor:
@@ -42,7 +56,9 @@ class MixtureMoments:
         """The mean of the components' variances, plus the variance of their means."""
         squares = self.loc.square()
         zero = squares.new_zeros(())  # With unit variance across alone, this is 1 - squares.
-        others = CoordinateVariance.apply(self.loc, zero, zero + 1)
+        others = CoordinateVariance.apply(self.axis, zero, zero + 1)
+        if self.natural is not None:
+            others = (1 - squares).where(self.is_short[..., None], others)
         within = self._average(self.along, squares)
         within = within + self._average(self.across, others)
         # The first form cancels for tight components, so it gives only the derivatives. The second
@@ -53,7 +69,10 @@ class MixtureMoments:
 
     def covariance_matrix(self) -> Tensor:
         # Each component adds a multiple of the identity, which `variance` has, and outer products.
-        stretch = self.weights * elongation(self.k, self.loc.shape[-1]) * self.k.square()
+        stretch = elongation(self.k, self.loc.shape[-1]) * self.k.square()
+        if self.natural is not None:
+            stretch = self.natural.elongation().where(self.is_short, stretch)
+        stretch = self.weights * stretch
         terms = self._deviations(detached=False), self._groups(stretch[..., None], self.loc)
         outer = stretch.new_zeros(())
         for factors, vectors in itertools.chain(*terms):
