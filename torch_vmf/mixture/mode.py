@@ -17,6 +17,7 @@ from .._tensors.chunks import in_chunks
 from .._tensors.geometry import across, first_axis, row_dot, unit
 
 _MOST_SHIFTS = 200  # About 10 serve, and more on a ridge or a flat top.
+_NEAR = 1e-5  # a shift, in units of the local spread, from which Newton's steps take over
 _NEWTON_STEPS = 3
 
 
@@ -93,7 +94,8 @@ def _ascend(offsets: Tensor, natural: Tensor) -> Tensor:
     for _ in range(_MOST_SHIFTS):
         # Twice what a plain shift gains at least, or its square in units of the local spread.
         gain = _norm(point.gradient) * row_dot(shift, shift)
-        is_moving = (gain > _rounding(point)).any(1)[:, 0]
+        least = _NEAR**2 * _norm(point.gradient).clamp(max=1)  # The spread is at most a radian.
+        is_moving = (gain > least + _rounding(point)).any(1)[:, 0]
         if not is_moving.all():
             best[members], kept = _top(point), is_moving.nonzero()[:, 0]
             members, offsets, natural, shift, rate, gain, *parts = (
