@@ -5,7 +5,8 @@ run: see `binding`. These are the primitives for torch. The other two have their
 those that they lack from `elementary`. A formula may branch on ints, but not on reals.
 
 Mind that Triton rounds a Python float to float32 when it is assigned to a name or compared, though
-not when it meets a float64 value in arithmetic. Triton 3.6 cannot unpack nested tuples.
+not when it meets a float64 value in arithmetic. Triton 3.6 cannot unpack nested tuples, and crashes
+on a `while` loop that carries a value which only its condition reads.
 """
 
 import functools

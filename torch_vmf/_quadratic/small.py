@@ -123,8 +123,9 @@ def _sizes(u: Reals) -> Real:
     return absolute(u[0]) + absolute(u[1]) + absolute(u[2]) + absolute(u[3])
 
 
-def _exceeds(a: Real, b: Real, least: Real) -> Real:
-    return (absolute(a) > least) | (absolute(b) > least)
+def _exceeds(least: Real, a: Real, b: Real, c: Real, d: Real, e: Real, f: Real) -> Real:
+    first = (absolute(a) > least) | (absolute(b) > least) | (absolute(c) > least)
+    return first | (absolute(d) > least) | (absolute(e) > least) | (absolute(f) > least)
 
 
 def _eigenpairs(b: Reals, size: Real, dim: int) -> Reals:
@@ -140,8 +141,7 @@ def _eigenpairs(b: Reals, size: Real, dim: int) -> Reals:
     v0, v1 = (one, zero, zero, zero), (zero, one, zero, zero)
     v2, v3 = (zero, zero, one, zero), (zero, zero, zero, one)
     sweeps = 0
-    is_moving = _sizes((b01, b02, b03, b12)) + absolute(b13) + absolute(b23) > 0
-    while (sweeps < _MOST_SWEEPS) & any_true(is_moving):
+    while (sweeps < _MOST_SWEEPS) & any_true(_exceeds(least, b01, b02, b03, b12, b13, b23)):
         sweeps += 1
         for _ in range(3):
             t, u = _tangent(d1 - d0, b01, least), _tangent(d3 - d2, b23, least)
@@ -154,7 +154,6 @@ def _eigenpairs(b: Reals, size: Real, dim: int) -> Reals:
             w, x, y, z = c * b02 - s * b12, c * b03 - s * b13, s * b02 + c * b12, s * b03 + c * b13
             b01, b02, b13, b23 = e * w - r * x, r * w + e * x, e * y - r * z, r * y + e * z
             b03, b12 = zero, zero
-        is_moving = _exceeds(b01, b02, least) | _exceeds(b13, b23, least)
     d0, v0, d1, v1 = _ordered(d0, v0, d1, v1)
     d2, v2, d3, v3 = _ordered(d2, v2, d3, v3)
     d0, v0, d2, v2 = _ordered(d0, v0, d2, v2)
