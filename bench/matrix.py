@@ -72,8 +72,10 @@ def _beside_vmf(window: float) -> Iterator[Result]:
     for work, law, size in [("SO(3)", tv.MatrixFisherSO3, 3), ("Bingham", tv.Bingham, 4)]:
         laws = law(10 * torch.randn(64, size, size), False)
         grid = law(torch.zeros(size, size)).sample((36864, 1))
-        product = partial(torch.mm, torch.randn(36864, size**2), torch.randn(size**2, 64))
-        calls = {"torch-vmf": partial(laws.log_prob, grid), "matmul": product}
+        calls = {"torch-vmf": partial(laws.log_prob, grid)}
+        for dtype in ("float64", "float32"):
+            left, right = (torch.randn(n, 9, dtype=getattr(torch, dtype)) for n in (36864, 64))
+            calls[f"{dtype} product"] = partial(torch.mm, left, right.T)
         yield Result(f"{work} on a grid", "36,864 x 64", median_seconds(calls, window))
 
 

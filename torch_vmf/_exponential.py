@@ -71,9 +71,10 @@ class Cumulants:
         """<natural, statistic> - L + offset, whose terms are summed in the widest dtype."""
         first, second = statistic.flatten(-2), self.natural.flatten(-2)
         shift = offset - self.log_partition()
-        if is_differentiated(first, second) or not is_pairwise(first.shape, second.shape):
-            return cast(dot(first, second) + shift, dtype)
-        return _table(first, second, shift, dtype)
+        is_simple = first.dtype == torch.float64 and not is_differentiated(first, second)
+        if is_simple and is_pairwise(first.shape, second.shape):
+            return _table(first, second, shift, dtype)
+        return cast(dot(first, second) + shift, dtype)
 
     def mean(self) -> Tensor:
         return Mean.apply(self.natural, self._mean, self._saved, self._family)
@@ -137,10 +138,10 @@ def inner(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _table(points: Tensor, weights: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
-    """`dot(points, weights) + shift` for many pairs. Pieces are rounded while in the cache."""
+    """`dot(points, weights) + shift` for many pairs, rounded a piece at a time, in the cache."""
     shape = broadcast_shape(points.shape[:-1], weights.shape[:-1])
     left, right, restore = as_matrices(points, weights, (*shape, 1))
-    shifts = as_matrices(points, shift[..., None].expand_as(weights), (*shape, 1))[1].mT[:, :1]
+    shifts = as_matrices(points[..., :1], shift[..., None], (*shape, 1))[1].mT
     table = left.new_empty((len(left), left.shape[1], right.shape[1]), dtype=dtype)
     size = rows_per_chunk(64 * len(right) * right.shape[1], table.device)
     for part, rows in zip(table.split(size, 1), left.split(size, 1), strict=True):

@@ -52,6 +52,7 @@ from ._core.gradients import (
 )
 from ._core.numerics import bracketed_step
 from ._core.op import Gradients, Needs, Op, Scalars, Vectors, is_differentiated, scale_gradient
+from ._quadratic.small import talbot_rule
 from ._quadratic.spectrum import QUATERNION, SYMMETRIC
 from ._symmetric.marginal import Marginal, Mirrored, guarded_y
 from ._tensors.precision import float64_device, widest_dtype
@@ -80,13 +81,9 @@ _NO_DERIVATIVE = (
 def _rule(nodes: Any, weights: Any) -> Table:
     """Three tables of nodes: a contour's points z, its weights, and a rule on (0, 1) for angles.
 
-    The contour is Talbot's, with Weideman's constants. Its weights hold exp(z) / sqrt(z).
+    The contour's weights hold exp(z) / sqrt(z).
     """
-    u = (np.arange(_CONTOUR_NODES) + 0.5) * math.pi / _CONTOUR_NODES
-    cotangent = 1 / np.tan(0.6407 * u)
-    z = 2 * _CONTOUR_NODES * (0.5017 * u * cotangent - 0.6122 + 0.2645j * u)
-    dz = 0.5017 * (cotangent - 0.6407 * u * (1 + cotangent**2)) + 0.2645j
-    w = np.exp(z) / np.sqrt(z) * dz / 1j
+    z, w = talbot_rule(_CONTOUR_NODES, 2 * _CONTOUR_NODES)
     parts = (z.real, z.imag), (w.real, w.imag), (nodes, weights)
     return Table(x for part in parts for x in (len(part[0]), 0, *np.column_stack(part).flat))
 

@@ -200,3 +200,9 @@ def test_a_guide_that_samples_square_frames_reaches_both_halves():
     model = Conjugate(tvp.MatrixVonMisesFisher, 2, 2)
     guide = lambda: pyro.plate("copies", 1, dim=-1)(pyro.sample)("centre", model.posterior)
     assert Trace_ELBO().loss(model, guide) == pytest.approx(0, abs=1e-4)
+
+
+def test_conversions_stay_in_pyro():
+    quaternions = tvp.MatrixFisherSO3(torch.eye(3)).to_bingham()
+    assert pyro.sample("q", quaternions).shape == (4,)
+    assert pyro.sample("r", tvp.MatrixFisherSO3.from_bingham(quaternions)).shape == (3, 3)

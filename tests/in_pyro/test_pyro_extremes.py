@@ -43,8 +43,8 @@ def test_a_step_past_a_limit_is_a_divergence(law, point, jit):
         potential = initialize_model(model, jit_compile=jit, skip_jit_warnings=True)[1]
         energy = lambda log_k: potential_grad(potential, {"k": torch.tensor(log_k)})[1]
         assert energy(2.0).isfinite() and energy(60.0).isnan()
-        with pytest.raises(ValueError, match=r"above the limit|cannot resolve"):
-            law(torch.tensor(math.exp(60))).log_prob(point)
+    with pytest.raises(ValueError, match=r"above the limit|cannot resolve"):
+        law(torch.tensor(math.exp(60))).log_prob(point)
 
 
 def scaled_rotation(scale):

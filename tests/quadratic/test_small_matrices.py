@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import torch_vmf as tv
 from torch_vmf._exponential import Cumulants, SmallCumulants
-from torch_vmf._quadratic import bingham_sample, small
+from torch_vmf._quadratic import bingham_sample, jacobi, small
 
 pytestmark = pytest.mark.on_device
 CASES = pytest.mark.parametrize("case", ["rotations", "axes 2", "axes 3", "axes 4"])
@@ -71,8 +71,8 @@ def test_cumulants(case, backend):
 @pytest.fixture
 def no_waits(monkeypatch):
     """Plain torch as it runs in a CUDA graph."""
-    monkeypatch.setattr(small, "can_read_values", lambda *_: False)
-    monkeypatch.setattr(small, "is_capturing", lambda _: True)
+    monkeypatch.setattr(jacobi, "can_read_values", lambda *_: False)
+    monkeypatch.setattr(jacobi, "is_capturing", lambda _: True)
     monkeypatch.setattr(bingham_sample, "float64_device", lambda _: torch.device("meta"))
     with tv.use_backend("portable"):
         yield

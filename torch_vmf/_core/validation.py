@@ -7,6 +7,7 @@ reading them waits for the device.
 import numbers
 import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -232,6 +233,9 @@ def _first_failure(values: Tensor, valid: Tensor, label: str = "") -> str:
 class OutOfRangeError(ValueError):
     """Parameters that are valid, but past the range in which a result can be computed exactly."""
 
+
+# Whether ops raise that error where, with validation off, they would give NaN.
+insists_on_range = ContextVar("torch_vmf_insists_on_range", default=False)
 
 LARGEST_PARAMETER = 1e8  # Rounding the exponent moves a log-density by about 1e-7 here.
 

@@ -17,17 +17,18 @@ from torch import Tensor
 
 from .._backends.choice import backend_for
 from .._backends.elementwise import Elementwise, new_table
-from .._backends.primitives import Real, Reals, absolute, any_true, entry, log, rsqrt, sqrt, where
+from .._backends.primitives import Real, Reals, absolute, entry, log, where
 from .._backends.tables import Table
 from .._core.gradients import mask_or_none
 from .._core.op import Matrices, Op
-from .._core.validation import LARGEST_PARAMETER, OutOfRangeError, is_in_range
+from .._core.validation import LARGEST_PARAMETER, OutOfRangeError, insists_on_range, is_in_range
 from .._tensors.chunks import in_chunks
-from .._tensors.precision import constant, in_float64, is_capturing, widest_dtype
+from .._tensors.precision import constant, in_float64, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
-from .._tensors.torch_internals import all_true, can_read_values, has_values
+from .._tensors.torch_internals import all_true, has_values
 from .bingham import SERIES_REACH, covariance_from_moments, near_uniform, series
 from .contour import square_root, times
+from .jacobi import eigenpairs, plain_eigh
 from .spectrum import FORMS, QUATERNION, QuadraticForm
 from .tuples import (
     add,
@@ -53,30 +54,27 @@ from .tuples import (
 MOST_DIMENSIONS = 4
 NODES = 16  # in the upper half plane
 
-_MOST_SWEEPS = 12
-_SWEEPS = 6  # where none is skipped. Of 20,000 matrices, many nearly tied, none needed more than 5.
 _HUGE = 1e10  # A matrix whose entries' sizes add up to more is past the range.
 _LIMIT = 1.01 * LARGEST_PARAMETER  # as in `is_in_range`
 
 
-def _talbot() -> Table:
-    """Each node z, and its weight in the integral of exp(z) z^(-1/2) dz / (2 pi i).
+def talbot_rule(count: int, width: float) -> tuple[np.ndarray, np.ndarray]:
+    """Complex nodes z, and their weights in the integral of exp(z) z^(-1/2) dz / (2 pi i).
 
-    The shape is that of Trefethen, Weideman and Schmelzer (2006, BIT 46). Averages hold 3e-13.
+    The contour has the shape in Trefethen, Weideman and Schmelzer (2006, BIT 46).
     """
-    u = (np.arange(NODES) + 0.5) * np.pi / NODES
+    u = (np.arange(count) + 0.5) * np.pi / count
     angle = 0.6407 * u
-    z = 30 * (0.5017 * u / np.tan(angle) - 0.6122 + 0.2645j * u)
+    z = width * (0.5017 * u / np.tan(angle) - 0.6122 + 0.2645j * u)
     # sin(2 angle) - 2 angle, whose two terms would cancel at the heaviest nodes.
-    defect = sum(
-        (-1) ** n * (2 * angle) ** (2 * n + 1) / math.gamma(2 * n + 2) for n in range(1, 20)
-    )
-    slope = 30 * (0.5017 * defect / (2 * np.sin(angle) ** 2) + 0.2645j)
-    weights = np.exp(z) / np.sqrt(z) * slope / (NODES * 1j)
-    return Table(np.stack([z.real, z.imag, weights.real, weights.imag], -1).flat)
+    defect = sum((-1) ** (n // 2) * (2 * angle) ** n / math.gamma(n + 1) for n in range(3, 40, 2))
+    slope = width * (0.5017 * defect / (2 * np.sin(angle) ** 2) + 0.2645j)
+    return z, np.exp(z) / np.sqrt(z) * slope / (count * 1j)
 
 
-TALBOT = _talbot()
+_Z, _WEIGHTS = talbot_rule(NODES, 30)  # Its averages hold 3e-13.
+TALBOT = Table(np.stack([_Z.real, _Z.imag, _WEIGHTS.real, _WEIGHTS.imag], -1).flat)
+_POLAR = tuple(np.ravel([_Z.real, _Z.imag, np.abs(_WEIGHTS), np.angle(_WEIGHTS)]).tolist())
 
 
 def _matrix(m: Reals, is_rotation: int) -> Reals:
@@ -100,66 +98,6 @@ def _adjoint(s: Reals, is_rotation: int) -> Reals:
         third = 2 * (s[2] - s[7]), 2 * (s[6] + s[3]), (s[15] - s[0]) + (s[10] - s[5]), s[11]
         s = first + second + third + s[12:16]
     return s
-
-
-def _tangent(gap: Real, off: Real, least: Real) -> Real:
-    """Of the smaller turn that zeroes an entry, given the gap between its two diagonal entries."""
-    twice = 2 * off
-    tangent = where(gap < 0, -twice, twice) / (absolute(gap) + sqrt(gap * gap + twice * twice))
-    return where(absolute(off) > least, tangent, 0.0)
-
-
-def _turned(u: Reals, v: Reals, sine: Real, cosine: Real) -> Reals:
-    return mix(cosine, u, -sine, v), mix(sine, u, cosine, v)
-
-
-def _ordered(a: Real, u: Reals, b: Real, v: Reals) -> Reals:
-    """Two eigenvalues with their vectors, the larger first."""
-    swaps = a < b
-    return where(swaps, b, a), select(swaps, v, u), where(swaps, a, b), select(swaps, u, v)
-
-
-def _sizes(u: Reals) -> Real:
-    return absolute(u[0]) + absolute(u[1]) + absolute(u[2]) + absolute(u[3])
-
-
-def _exceeds(least: Real, a: Real, b: Real, c: Real, d: Real, e: Real, f: Real) -> Real:
-    first = (absolute(a) > least) | (absolute(b) > least) | (absolute(c) > least)
-    return first | (absolute(d) > least) | (absolute(e) > least) | (absolute(f) > least)
-
-
-def _eigenpairs(b: Reals, size: Real, dim: int) -> Reals:
-    """The eigenvalues in descending order, and the matrix whose columns are the eigenvectors.
-
-    Each round turns the pairs (0, 1) and (2, 3), and then moves index 1 to the end. A finished
-    matrix takes no more turns, so its result does not depend on the others in its lanes.
-    """
-    zero, least = 0 * size, size * 2.0**-58 + 1e-150
-    one, lowest = zero + 1, -1 - 2 * size  # The padding sorts last.
-    d0, d1, d2, d3 = b[0], b[5], either(dim > 2, b[10], lowest), either(dim > 3, b[15], lowest)
-    b01, b02, b03, b12, b13, b23 = b[1], b[2], b[3], b[6], b[7], b[11]
-    v0, v1 = (one, zero, zero, zero), (zero, one, zero, zero)
-    v2, v3 = (zero, zero, one, zero), (zero, zero, zero, one)
-    sweeps = 0
-    while (sweeps < _MOST_SWEEPS) & any_true(_exceeds(least, b01, b02, b03, b12, b13, b23)):
-        sweeps += 1
-        for _ in range(3):
-            t, u = _tangent(d1 - d0, b01, least), _tangent(d3 - d2, b23, least)
-            c, e = rsqrt(1 + t * t), rsqrt(1 + u * u)
-            s, r = t * c, u * e
-            v0, v1 = _turned(v0, v1, s, c)
-            v2, v3 = _turned(v2, v3, r, e)
-            v1, v2, v3 = v2, v3, v1
-            d0, d1, d2, d3 = d0 - t * b01, d2 - u * b23, d3 + u * b23, d1 + t * b01
-            w, x, y, z = c * b02 - s * b12, c * b03 - s * b13, s * b02 + c * b12, s * b03 + c * b13
-            b01, b02, b13, b23 = e * w - r * x, r * w + e * x, e * y - r * z, r * y + e * z
-            b03, b12 = zero, zero
-    d0, v0, d1, v1 = _ordered(d0, v0, d1, v1)
-    d2, v2, d3, v3 = _ordered(d2, v2, d3, v3)
-    d0, v0, d2, v2 = _ordered(d0, v0, d2, v2)
-    d1, v1, d3, v3 = _ordered(d1, v1, d3, v3)
-    d1, v1, d2, v2 = _ordered(d1, v1, d2, v2)
-    return (d0, d1, d2, d3), transposed(v0 + v1 + v2 + v3)
 
 
 def node(talbot: Table, index: int, depths: Reals, count: int) -> Reals:
@@ -195,6 +133,10 @@ def _integrals(talbot: Table, depths: Reals, dim: int) -> Reals:
     return mass, leading(first, dim), s1, s2, s3
 
 
+def _sizes(u: Reals) -> Real:
+    return absolute(u[0]) + absolute(u[1]) + absolute(u[2]) + absolute(u[3])
+
+
 def _summary(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals:
     """The fields of `Summary`, padded."""
     b = block(_matrix(entries, is_rotation), dim)
@@ -204,7 +146,7 @@ def _summary(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals
     zero = 0 * size
     upper = select(is_valid, b[0:4], filled(zero)) + select(is_valid, b[4:8], filled(zero))
     lower = select(is_valid, b[8:12], filled(zero)) + select(is_valid, b[12:16], filled(zero))
-    values, axes = _eigenpairs(upper + lower, size, dim)
+    values, axes = eigenpairs(upper + lower, size, dim)
     top = values[0]
     depths = leading(mix(1.0, filled(top), -1.0, values), dim)
     if is_rotation:
@@ -329,10 +271,15 @@ def summarize(
     table = Summarize.apply(stop_gradient(natural), form, has_moments, may_wait)
     summary = Summary(table, natural.shape[-1], FORMS[form].dimension(natural))
     is_valid = mask_or_none(summary.is_valid())
-    if validates and is_valid is not None and has_values(natural) and not all_true(is_valid):
-        limit = f"above the limit of {LARGEST_PARAMETER:.0e}"
-        raise OutOfRangeError(f"{FORMS[form].measure} that is not finite, or is {limit} in size")
+    if validates and is_valid is not None and has_values(natural):
+        _check_rows(form, is_valid)
     return summary, is_valid
+
+
+def _check_rows(form: str, is_valid: Tensor) -> None:
+    if not all_true(is_valid):
+        limit = f"above the limit of {LARGEST_PARAMETER:.0e}"
+        raise OutOfRangeError(f"{FORMS[form].measure} whose size is {limit}, or is not finite")
 
 
 class Summarize(Op, name="Summarize"):
@@ -344,6 +291,12 @@ class Summarize(Op, name="Summarize"):
     may_wait: bool
 
     def forward(self) -> Tensor:
+        table = self._table()
+        if insists_on_range.get():
+            _check_rows(self.form, table[..., 0] > 0)
+        return table
+
+    def _table(self) -> Tensor:
         natural, form = self.natural, FORMS[self.form]
         if has_kernels(natural):
             job = _summary_job(form, natural.shape[-1], form.dimension(natural), self.has_moments)
@@ -376,7 +329,7 @@ def _plain_summary(
     b = form.matrix(natural)
     size = b.abs().sum((-2, -1), keepdim=True)
     is_finite = size < _HUGE
-    negated, axes = _plain_eigh((-b).masked_fill(~is_finite, 0), size, may_wait)
+    negated, axes = plain_eigh((-b).masked_fill(~is_finite, 0), size, may_wait)
     values = -negated
     top, depths = values[..., :1], negated - negated[..., :1]
     is_valid = is_finite[..., 0] & is_in_range(form.size(values))[..., None]
@@ -421,34 +374,3 @@ class _Nodes:
         size, phase = self._size * self._inverses, self._phase - 2 * self._halves
         size = size[..., None, :] * self._inverses[..., None, :, :]
         return (size * (phase[..., None, :] - 2 * self._halves[..., None, :, :]).cos()).sum(-1)
-
-
-def _polar() -> tuple[float, ...]:
-    z_re, z_im, real, imag = np.reshape(TALBOT.values, (NODES, 4)).T
-    return tuple(np.ravel([z_re, z_im, np.hypot(real, imag), np.arctan2(imag, real)]).tolist())
-
-
-def _rounds(dim: int) -> tuple[float, ...]:
-    """The identity, and for each round of a sweep an antisymmetric matrix that marks its pairs."""
-    i, j = np.indices((dim, dim))
-    marks = [np.sign(j - i) * (i ^ j == partner) for partner in range(1, 2 if dim == 2 else 4)]
-    return tuple(np.ravel([np.eye(dim), *marks]).tolist())
-
-
-_POLAR, _ROUNDS = _polar(), {dim: _rounds(dim) for dim in (2, 3, 4)}
-
-
-def _plain_eigh(b: Tensor, size: Tensor, may_wait: bool) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh` waits for the device. Jacobi's method takes 400 launches instead."""
-    dim = b.shape[-1]
-    eye, *rounds = constant(_ROUNDS[dim], b).view(-1, dim, dim)  # A capture needs them in place.
-    if can_read_values(b) or (may_wait and not is_capturing(b.device)):
-        return torch.linalg.eigh(b)
-    axes, least = eye, size * 2.0**-58 + 1e-150
-    for marks in rounds * (_SWEEPS if dim > 2 else 1):
-        diagonal = (b * eye).sum(-1, keepdim=True)
-        tangents = _tangent((diagonal.mT - diagonal) * marks, (b + b.mT) * (marks / 2), least)
-        turn = (eye + tangents) * (1 + (tangents * tangents).sum(-1, keepdim=True)).rsqrt()
-        b, axes = turn.mT @ b @ turn, axes @ turn
-    values, order = (b * eye).sum(-1).sort()
-    return values, axes.gather(-1, order[..., None, :].expand_as(axes))

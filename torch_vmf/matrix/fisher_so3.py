@@ -1,6 +1,6 @@
 """The matrix Fisher distribution on rotations."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
@@ -43,6 +43,7 @@ class MatrixFisherSO3(MatrixDistribution, DistributionWithAngle):
 
     support = constraints.rotations
     has_rsample = True
+    _bingham_law: ClassVar[type[Bingham]] = Bingham
 
     @classmethod
     def from_bingham(cls, bingham: Bingham) -> Self:
@@ -71,7 +72,8 @@ class MatrixFisherSO3(MatrixDistribution, DistributionWithAngle):
             tensor([ 3., -1., -1., -1.])
         """
         matrix = QUATERNION.matrix(to_widest(self._natural)).roll((1, 1), (-2, -1))
-        return Bingham(cast(matrix, self._dtype), self._validate_args).expand(self._batch_shape)
+        law = self._bingham_law(cast(matrix, self._dtype), self._validate_args)
+        return law.expand(self._batch_shape)
 
     def _cumulants(self) -> Cumulants:
         return SmallCumulants(to_widest(self._natural), "rotations", self._validate_args)

@@ -12,7 +12,7 @@ from typing import Any
 from pyro.infer import HMC
 from pyro.ops.integrator import register_exception_handler
 
-from .._core.validation import OutOfRangeError
+from .._core.validation import OutOfRangeError, insists_on_range
 
 _setup = HMC.setup
 _errors_in_setup: ContextVar[list[Exception]] = ContextVar("errors_in_setup")
@@ -36,17 +36,18 @@ def _is_divergence(error: Exception) -> bool:
 @functools.wraps(_setup)
 def _checked_setup(kernel: HMC, /, *args: Any, **kwargs: Any) -> None:
     errors: list[Exception] = []
-    token = _errors_in_setup.set(errors)
+    token, insisting = _errors_in_setup.set(errors), insists_on_range.set(True)
     try:
         _setup(kernel, *args, **kwargs)
+        if errors:
+            kernel.potential_fn(kernel.initial_params)  # Raises if the start is out of range.
     except ValueError as error:
         if errors and kernel.initial_params is None:  # Pyro's search for a start failed.
             raise ValueError(f"{error}\nA start was out of range: {errors[-1]}") from errors[-1]
         raise
     finally:
         _errors_in_setup.reset(token)
-    if errors:
-        kernel.potential_fn(kernel.initial_params)  # Raises if the start itself is out of range.
+        insists_on_range.reset(insisting)
 
 
 register_exception_handler("torch_vmf", _is_divergence, warn_on_overwrite=False)

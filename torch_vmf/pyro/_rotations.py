@@ -13,12 +13,14 @@ import torch_vmf as tv
 from .._tensors.precision import cast, result_dtype, to_widest
 from ..matrix.constraints import rotations
 from ._angular import PyroWithAngle
+from ._distributions import Bingham
 from ._guide import ManifoldGuide
 
 _CONCENTRATION = 30.0  # a spread of 0.13 radians about each axis
 
 
-class MatrixFisherSO3(tv.MatrixFisherSO3, PyroWithAngle): ...
+class MatrixFisherSO3(tv.MatrixFisherSO3, PyroWithAngle):
+    _bingham_law = Bingham
 
 
 # Release 0.1.0 stored it under this name.
