@@ -78,10 +78,10 @@ def is_marked(item):
 
 
 def needs_further_kernels(item):
-    """Each dtype, and each dimension up to 8, has CPU kernels that take seconds to compile."""
+    """Each dtype, and the circle, has CPU kernels that take seconds to compile."""
     given = parameters_of(item)
     is_half = "float16" in str(given.get("dtype"))
-    return given.get("backend") != "portable" and (is_half or given.get("dim") in (2, 5, 6, 7, 8))
+    return given.get("backend") != "portable" and (is_half or given.get("dim") == 2)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks

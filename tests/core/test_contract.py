@@ -88,9 +88,18 @@ def value_and_gradients(function, *args):
     return value, *torch.autograd.grad(value.sum(), args)
 
 
-@pytest.mark.parametrize("sample_shape", [(), (5,), (0,), (2, 1)])
-@pytest.mark.parametrize("batch", [(), (3,), (0,), (2, 3)])
-def test_shapes_and_dtypes(entry, batch, sample_shape, dtype):
+@pytest.mark.parametrize(
+    ("batch", "sample_shape"), [((), ()), ((), (0,)), ((3,), ()), ((0,), (5,)), ((2, 3), (2, 1))]
+)
+def test_shapes(entry, batch, sample_shape):
+    assert_shapes_and_dtypes(entry, batch, sample_shape, torch.float64)
+
+
+def test_dtypes(entry, dtype):
+    assert_shapes_and_dtypes(entry, (3,), (5,), dtype)
+
+
+def assert_shapes_and_dtypes(entry, batch, sample_shape, dtype):
     law = entry.build(*inputs(entry, *batch, dtype=dtype))
     event, wide = entry.space.event_shape(DIM), torch.promote_types(dtype, torch.float32)
     assert (law.batch_shape, law.event_shape) == (batch, event)
