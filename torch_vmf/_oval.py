@@ -42,21 +42,22 @@ from ._backends.primitives import (
     where,
 )
 from ._backends.tables import Table, gauss_legendre
+from ._core import validation
 from ._core.distribution import without_gradients
 from ._core.gradients import (
     directions,
     forbid_derivative,
     limit_derivatives,
     nan_unless,
-    replace_rows,
 )
 from ._core.numerics import bracketed_step
 from ._core.op import Gradients, Needs, Op, Scalars, Vectors, is_differentiated, scale_gradient
-from ._quadratic.small import talbot_rule
-from ._quadratic.spectrum import QUATERNION, SYMMETRIC
+from ._quadratic.small import summarize, talbot_rule
+from ._quadratic.spectrum import FORMS
 from ._symmetric.marginal import Marginal, Mirrored, guarded_y
-from ._tensors.precision import float64_device, widest_dtype
+from ._tensors.precision import float64_device, to_widest, widest_dtype
 from ._tensors.stop_gradient import stop_gradient
+from ._tensors.torch_internals import has_values
 
 if TYPE_CHECKING:
     from .bingham import Bingham
@@ -380,7 +381,7 @@ class OvalAngle(Op, name="OvalAngle"):
     "log_prob", "log_tail"         the value is y
     "quantile"                     the value is a mass, and the result is y
     "draw"                         both are y, which keeps its quantile as the parameters move
-    "mean", "square", "entropy"    the value is a constant, which is taken from the angle
+    "mean", "square", "entropy"    the value is a constant, which is subtracted from the angle
     """
 
     parameters: Vectors
@@ -479,7 +480,8 @@ class OvalMarginal(Marginal):
 
 class BinghamMarginal(Mirrored, OvalMarginal):
     def __init__(self, law: "Bingham") -> None:
-        super().__init__(law, _from_spectrum(SYMMETRIC, law._matrix), AXES, law.dim)
+        parameters = _from_spectrum(law._matrix, "axes", law._validate_args)
+        super().__init__(law, parameters, AXES, law.dim)
 
     def mean(self, variable: int) -> Tensor:
         return 0 * super().mean(variable) + math.pi / 2
@@ -493,7 +495,8 @@ class BinghamMarginal(Mirrored, OvalMarginal):
 
 class RotationMarginal(OvalMarginal):
     def __init__(self, law: "MatrixFisherSO3") -> None:
-        super().__init__(law, _from_spectrum(QUATERNION, law._natural), ROTATIONS, 4)
+        parameters = _from_spectrum(law._natural, "rotations", law._validate_args)
+        super().__init__(law, parameters, ROTATIONS, 4)
 
     def _tangent(self, law: "MatrixFisherSO3", x: Tensor) -> Tensor:
         square = (x - law.mode).square().sum((-2, -1))  # 8 sin(a)^2
@@ -505,6 +508,9 @@ class KentMarginal(OvalMarginal):
         k, x2 = _in_float64(law._concentration), 2 * _in_float64(law._ovalness).abs()
         has_frame = law._frame.isfinite().flatten(-2).all(-1).to(k.device)
         is_valid = (k >= 0) & (k <= _LARGEST) & (x2 <= _LARGEST) & has_frame
+        if law._validate_args and has_values(k):
+            limit = f"above the limit of {_LARGEST:.0e}"
+            validation.check_all((is_valid, f"the concentration or twice the ovalness is {limit}"))
         parameters = torch.stack(torch.broadcast_tensors(k - x2, x2, torch.zeros_like(k)), -1)
         super().__init__(law, nan_unless(parameters, is_valid, event_rank=1), KENT, 3)
 
@@ -521,20 +527,22 @@ def _between(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).norm(dim=-1) / (first + second).norm(dim=-1)
 
 
-def _from_spectrum(form: Any, natural: Tensor) -> Tensor:
+def _from_spectrum(natural: Tensor, form: str, validates: bool) -> Tensor:
     """The parameters of a quadratic form.
 
     The angle's law is symmetric in the eigenvalues below the top one, so its first derivative is
     right where those tie. Where the top one ties, the mode jumps and the law has a kink.
     """
-    natural = _in_float64(natural)
-    natural, is_valid = replace_rows(natural, natural.abs().amax((-2, -1)) <= _LARGEST / 8, 2, 0)
-    values = torch.linalg.eigvalsh(form.matrix(natural)).flip(-1)
-    gap, lower = (values[..., :1] - values[..., 1:2]), values[..., 1:2] - values[..., 2:]
-    parameters = torch.nn.functional.pad(torch.cat([gap / 2, lower], -1), (0, 2 - lower.size(-1)))
-    if is_differentiated(parameters):
-        is_tied = gap <= 2**-49 * values.abs().amax(-1, keepdim=True)
-        if is_valid is not None:
-            is_tied = is_tied & is_valid[..., None]
-        parameters = limit_derivatives(parameters, torch.where(is_tied, 0, 1), _NO_DERIVATIVE)
-    return nan_unless(parameters, is_valid, event_rank=1)
+    natural = to_widest(natural)
+    summary, is_valid = summarize(natural, form, False, validates)
+    axes, depths = summary.spectrum()[..., :-1, :], summary.spectrum()[..., -1, :]
+    if is_differentiated(natural):
+        # To first order, an eigenvalue moves as the form does at its eigenvector.
+        change = FORMS[form].matrix(natural - stop_gradient(natural))
+        moves = (axes * (change @ axes)).sum(-2)
+        is_tied = depths[..., 1] <= 2**-49 * (summary.top().abs() + depths[..., -1])
+        orders = torch.where(is_tied & summary.is_valid(), 0, 1)[..., None]
+        depths = limit_derivatives(depths + (moves[..., :1] - moves), orders, _NO_DERIVATIVE)
+    depths = _in_float64(nan_unless(depths, is_valid, event_rank=1))
+    gap, lower = depths[..., 1:2], depths[..., 2:]
+    return torch.nn.functional.pad(torch.cat([gap / 2, lower - gap], -1), (0, 2 - lower.size(-1)))

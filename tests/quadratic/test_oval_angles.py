@@ -28,14 +28,14 @@ def turn(dim, seed):
     return (entries - entries.T).matrix_exp()
 
 
-def build(name, parameters, module=tv, **options):
+def build(name, parameters, **options):
     """From a diagonal, or from Kent's two numbers, along the last axis."""
     parameters = double(parameters)
     if name == "Kent":
-        return module.Kent(turn(3, 0), *parameters.unbind(-1), **options)
+        return tv.Kent(turn(3, 0), *parameters.unbind(-1), **options)
     dim = parameters.shape[-1]
     matrix = turn(dim, 0) @ parameters.diag_embed() @ turn(dim, name != "Bingham").T
-    return getattr(module, name)(matrix, **options)
+    return getattr(tv, name)(matrix, **options)
 
 
 def assert_relative(actual, exact, tolerance):
@@ -258,6 +258,14 @@ def test_batches_copies_and_dtypes(name, parameters):
     half = angle.to(torch.bfloat16)
     assert half.sample().dtype == half.mean.dtype == torch.bfloat16
     assert_close(half.icdf(0.4), exact[1].float(), rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize(("name", "parameters"), ONE_OF_EACH)
+def test_parameters_past_the_range(name, parameters):
+    huge = 1e20 * double(parameters)
+    assert build(name, huge, validate_args=False).angle.icdf(0.3).isnan()
+    with pytest.raises(ValueError, match=r"1e\+"):
+        build(name, huge).angle.icdf(0.3)
 
 
 def test_a_large_bingham_has_none():
