@@ -4,6 +4,7 @@ import csv
 import math
 from pathlib import Path
 
+import mpmath
 import pytest
 import torch
 from matrices import Rotations, symmetric, turned
@@ -46,6 +47,22 @@ def test_the_table_of_rotations(backend):
     law = Rotations(values.diag_embed())
     assert_close(law.log_partition, log[:, 0], rtol=1e-12, atol=1e-14)
     assert_close(law.mean, means.diag_embed(), rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.interpreted(size=[3])
+def test_one_eigenvalue_gives_kummer_s_function(size, backend):
+    """On both sides of where the series, the circle and Talbot's contour meet."""
+    sizes = 1e-8, 1e-3, 4.99e-3, 5.01e-3, 0.05, 0.499, 0.501, 3, 30, 1e3, 1e8
+    ks = [sign * k for sign in (1, -1) for k in sizes]
+    matrix = torch.zeros(len(ks), size, size, dtype=torch.float64)
+    matrix[:, 0, 0] = matrix.new_tensor(ks)
+    with mpmath.workdps(40):
+        logs = [mpmath.log(mpmath.hyp1f1(0.5, size / 2, k)) for k in ks]
+        ratios = [mpmath.hyp1f1(1.5, size / 2 + 1, k) / mpmath.hyp1f1(0.5, size / 2, k) for k in ks]
+    law = tv.Bingham(matrix)
+    for actual, exact in [(law.log_partition, logs), (size * law.variance[:, 0], ratios)]:
+        assert_close(actual, matrix.new_tensor([*map(float, exact)]), rtol=1e-12, atol=0)
 
 
 def assert_agrees_with_the_moving_contour(case):

@@ -12,7 +12,7 @@ from .._tensors.chunks import rows_per_chunk
 from .contour import resolvent_moments, shares_and_resolvents
 from .spectrum import QuadraticForm
 
-SERIES_REACH = 1e-3  # Below this depth the series errs by less than the contour's rounding, 1e-15.
+SERIES_REACH = 5e-3  # Below this depth the series errs by less than the contour's rounding, 1e-15.
 
 
 def moments(form: QuadraticForm, natural: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,18 +30,23 @@ def moments_and_saved(form: QuadraticForm, natural: Tensor) -> tuple[Tensor, Ten
     return top + log, mean, torch.cat([axes, second, first[..., None, :]], -2)
 
 
-def series(mean: Real, squares: Real, cubes: Real, dim: Real) -> Real:
-    """The log-normaliser from the first three cumulants of the uniform distribution.
+def series(squares: Real, cubes: Real, fourths: Real, dim: Real) -> Real:
+    """The log-normaliser of eigenvalues that add up to 0, from the sums of their powers.
 
-    It takes the depths' mean, and the sums of two powers of that mean less each depth.
+    Its terms are the cumulants of x'Bx under the uniform distribution.
     """
-    return (squares + 4 / (3 * (dim + 4)) * cubes) / (dim * (dim + 2)) - mean
+    second = 1 / (dim * (dim + 2))
+    third, fourth = 4 * second / (3 * (dim + 4)), 2 * second / ((dim + 4) * (dim + 6))
+    higher = third * cubes + fourth * fourths
+    return squares * (second - 2 * (dim + 3) * second * fourth * squares) + higher
 
 
 def near_uniform(depths: Tensor) -> Tensor:
     mean = depths.mean(-1)
     centred = mean[..., None] - depths
-    return series(mean, (centred**2).sum(-1), (centred**3).sum(-1), depths.shape[-1])
+    square = centred * centred
+    sums = torch.stack([square, square * centred, square * square]).sum(-1)
+    return series(sums[0], sums[1], sums[2], depths.shape[-1]) - mean
 
 
 def covariance(form: QuadraticForm, natural: Tensor, direction: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The spectrum and the cumulants of exp(x'Bx) up to four dimensions, and so those of a rotation.
 
 Each is one formula, which is one kernel. Jacobi's method finds the spectrum. The normaliser is the
-integral in `contour`, but so few coordinates leave its saddle nearly in place, and one fixed
+integral in `contour`, but so few coordinates leave its saddle nearly in place, and a fixed
 contour serves. Plain torch would launch thousands of kernels for these formulas, so it takes the
 same steps on whole matrices.
 """
@@ -54,6 +54,7 @@ from .tuples import (
 MOST_DIMENSIONS = 4
 NODES = 16  # in the upper half plane
 
+_CIRCLE_REACH = 0.5  # The circle serves up to this depth.
 _HUGE = 1e10  # A matrix whose entries' sizes add up to more is past the range.
 _LIMIT = 1.01 * LARGEST_PARAMETER  # as in `is_in_range`
 
@@ -72,9 +73,26 @@ def talbot_rule(count: int, width: float) -> tuple[np.ndarray, np.ndarray]:
     return z, np.exp(z) / np.sqrt(z) * slope / (count * 1j)
 
 
-_Z, _WEIGHTS = talbot_rule(NODES, 30)  # Its averages hold 3e-13.
-TALBOT = Table(np.stack([_Z.real, _Z.imag, _WEIGHTS.real, _WEIGHTS.imag], -1).flat)
-_POLAR = tuple(np.ravel([_Z.real, _Z.imag, np.abs(_WEIGHTS), np.angle(_WEIGHTS)]).tolist())
+def _circle_rule(dim: int) -> tuple[np.ndarray, np.ndarray]:
+    """For depths well inside it. Its terms do not cancel, so a log near 0 keeps its digits.
+
+    The normaliser is the sum of c_k / (dim / 2)_k, where prod (1 + depths / z)^(-1/2) is that of
+    c_k z^-k. Fourier's transform finds the c_k.
+    """
+    z = 2 * np.exp(1j * (np.arange(NODES) + 0.5) * np.pi / NODES)
+    terms = np.cumprod(z[:, None] / (dim / 2 + np.arange(2 * NODES - 1)), -1)
+    return z, (1 + terms.sum(-1)) * z ** ((dim - 1) / 2) / NODES
+
+
+def _rules(dim: int) -> tuple[Table, tuple[float, ...]]:
+    """Talbot's rule, whose averages hold 3e-13, then the circle's: by node, and in polar form."""
+    (far, weights), (near, near_weights) = talbot_rule(NODES, 30), _circle_rule(dim)
+    z, w = np.stack([far, near]), np.stack([weights * math.gamma(dim / 2), near_weights])
+    polar = np.stack([z.real, z.imag, np.abs(w), np.angle(w)], 1)
+    return Table(np.stack([z.real, z.imag, w.real, w.imag], -1).flat), tuple(polar.ravel().tolist())
+
+
+RULES, _POLAR = ({dim: _rules(dim)[form] for dim in (2, 3, 4)} for form in (0, 1))
 
 
 def _matrix(m: Reals, is_rotation: int) -> Reals:
@@ -100,31 +118,37 @@ def _adjoint(s: Reals, is_rotation: int) -> Reals:
     return s
 
 
-def node(talbot: Table, index: int, depths: Reals, count: int) -> Reals:
+def node_at(rules: Table, index: int, zero: Real) -> Reals:
+    """The parts of a node and of its weight."""
+    at = 4 * index
+    parts = entry(rules, at), entry(rules, at + 1), entry(rules, at + 2), entry(rules, at + 3)
+    return add(filled(zero), parts)
+
+
+def term_at(node: Reals, depths: Reals, count: int) -> Reals:
     """A node's term in the integral over the first `count` coordinates, and all four resolvents.
 
     The factors share one root, which changes sign where their product has gone round once.
     """
-    zero = 0 * depths[0]
-    real = add(filled(zero + entry(talbot, 4 * index)), depths)
-    imag, one = zero + entry(talbot, 4 * index + 1), zero + 1
+    real, imag, zero = add(filled(node[0]), depths), node[1], 0 * depths[0]
+    one = zero + 1
     a, b = either(count > 1, real[1], one), either(count > 1, imag, zero)
     a, below = times(a, b, either(count > 2, real[2], one), either(count > 2, imag, zero))
     a, b = times(a, below, either(count > 3, real[3], one), either(count > 3, imag, zero))
     root_re, root_im, size = square_root(a, b)
     factor = where((below < 0) & (b >= 0), -one, one) / size
-    weight_re, weight_im = entry(talbot, 4 * index + 2), entry(talbot, 4 * index + 3)
-    term_re, term_im = times(factor * root_re, -factor * root_im, weight_re, weight_im)
+    term_re, term_im = times(factor * root_re, -factor * root_im, node[2], node[3])
     inverse = reciprocal(add(entrywise(real, real), filled(imag * imag)))
     return term_re, term_im, entrywise(real, inverse), scale(-imag, inverse)
 
 
-def _integrals(talbot: Table, depths: Reals, dim: int) -> Reals:
+def _integrals(rules: Table, depths: Reals, dim: int) -> Reals:
     """Those of 1, of R, and of R times its last three entries."""
-    mass = 0 * depths[0]
-    first, s1, s2, s3 = filled(mass), filled(mass), filled(mass), filled(mass)
+    zero, is_near = 0 * depths[0], coordinate(depths, dim - 1) < _CIRCLE_REACH
+    mass, first, s1, s2, s3 = zero, filled(zero), filled(zero), filled(zero), filled(zero)
     for index in range(NODES):
-        term_re, term_im, r_re, r_im = node(talbot, index, depths, dim)
+        node = select(is_near, node_at(rules, NODES + index, zero), node_at(rules, index, zero))
+        term_re, term_im, r_re, r_im = term_at(node, depths, dim)
         real, imag = mix(term_re, r_re, -term_im, r_im), mix(term_re, r_im, term_im, r_re)
         mass, first = mass + term_re, add(first, real)
         s1 = add(s1, mix(real[1], r_re, -imag[1], r_im))
@@ -137,7 +161,7 @@ def _sizes(u: Reals) -> Real:
     return absolute(u[0]) + absolute(u[1]) + absolute(u[2]) + absolute(u[3])
 
 
-def _summary(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals:
+def _summary(entries: Reals, rules: Table, dim: int, is_rotation: int) -> Reals:
     """The fields of `Summary`, padded."""
     b = block(_matrix(entries, is_rotation), dim)
     size = _sizes(b[0:4]) + _sizes(b[4:8]) + _sizes(b[8:12]) + _sizes(b[12:16])
@@ -154,12 +178,12 @@ def _summary(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals
     else:
         is_valid &= (top <= _LIMIT) & (-coordinate(values, dim - 1) <= _LIMIT)
 
-    mass, first, _, _, _ = _integrals(talbot, depths, dim)
+    mass, first, _, _, _ = _integrals(rules, depths, dim)
     centred = leading(mix(1.0, filled(total(depths) / dim), -1.0, depths), dim)
-    cubes = inner(entrywise(centred, centred), centred)
-    near = series(total(depths) / dim, inner(centred, centred), cubes, zero + dim)
-    far = log(either(dim == 3, mass * 0.886226925452758, mass))  # times gamma(dim / 2)
-    excess = where(coordinate(depths, dim - 1) < SERIES_REACH, near, far)
+    square = entrywise(centred, centred)
+    near = series(total(square), inner(square, centred), inner(square, square), zero + dim)
+    is_near = coordinate(depths, dim - 1) < SERIES_REACH
+    excess = where(is_near, near - total(depths) / dim, log(mass))
     squares = scale(1 / total(first), first)
     kl = -inner(depths, squares) - excess
     scatter = congruence(axes, symmetric(squares, zero, zero, zero, zero, zero, zero))
@@ -167,11 +191,11 @@ def _summary(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals
     return scalars + axes + depths + _adjoint(scatter, is_rotation)
 
 
-def _covariance(entries: Reals, talbot: Table, dim: int, is_rotation: int) -> Reals:
+def _covariance(entries: Reals, rules: Table, dim: int, is_rotation: int) -> Reals:
     """`bingham.covariance_from_moments`, of a spectrum and a direction."""
     axes, depths = block(entries[0:16], dim), leading(entries[16:20], dim)
     c = congruence(transposed(axes), _matrix(entries[20:36], is_rotation))
-    mass, first, s1, s2, s3 = _integrals(talbot, depths, dim)
+    mass, first, s1, s2, s3 = _integrals(rules, depths, dim)
     d = leading((0 * mass, c[5] - c[0], c[10] - c[0], c[15] - c[0]), dim)
     joint = d[0], inner(s1, d), inner(s2, d), inner(s3, d)
     between = mix(0.5, joint, -0.5 * inner(first, d) / mass, first)
@@ -204,7 +228,7 @@ def _summary_job(form: QuadraticForm, size: int, dim: int, has_moments: bool) ->
     picks = [0, 1, *picks_of(dim, 4), *range(20, 20 + dim)]
     return Elementwise(
         _summary,
-        (TALBOT, dim, int(form is QUATERNION)),
+        (RULES[dim], dim, int(form is QUATERNION)),
         torch.float64,
         picks=picks + [2, 3, *picks_of(size, 24)] * has_moments,
         stacked=True,
@@ -218,7 +242,7 @@ def _summary_job(form: QuadraticForm, size: int, dim: int, has_moments: bool) ->
 def _covariance_job(form: QuadraticForm, size: int, dim: int) -> Elementwise:
     return Elementwise(
         _covariance,
-        (TALBOT, dim, int(form is QUATERNION)),
+        (RULES[dim], dim, int(form is QUATERNION)),
         torch.float64,
         picks=picks_of(size),
         stacked=True,
@@ -335,9 +359,8 @@ def _plain_summary(
     is_valid = is_finite[..., 0] & is_in_range(form.size(values))[..., None]
     parts = [is_valid.to(b.dtype), top, axes.flatten(-2), depths]
     if has_moments:
-        dim, nodes = b.shape[-1], _Nodes(depths)
-        far = (nodes.mass() * math.gamma(dim / 2)).log()
-        excess = near_uniform(depths)[..., None].where(depths[..., -1:] < SERIES_REACH, far)
+        nodes, is_near = _Nodes(depths), depths[..., -1:] < SERIES_REACH
+        excess = near_uniform(depths)[..., None].where(is_near, nodes.mass().log())
         first = nodes.first()
         squares = first / first.sum(-1, keepdim=True)
         kl = -(depths * squares).sum(-1, keepdim=True) - excess
@@ -357,9 +380,11 @@ class _Nodes:
     """The integrals of 1, R and R R', in polar form since ONNX has no complex numbers."""
 
     def __init__(self, depths: Tensor) -> None:
-        z_re, z_im, size, phase = constant(_POLAR, depths).view(4, NODES)
+        far, near = constant(_POLAR[depths.shape[-1]], depths).view(2, 4, NODES)
+        rule = near.where(depths[..., -1:, None] < _CIRCLE_REACH, far)
+        z_re, z_im, size, phase = rule.split(1, -2)
         real = z_re + depths[..., None]
-        radii = (real * real + z_im * z_im).sqrt()
+        radii = torch.addcmul(z_im * z_im, real, real).sqrt()
         self._halves, self._inverses = (z_im / (radii + real)).atan(), radii.reciprocal()
         self._size = size * self._inverses[..., 1:, :].prod(-2, keepdim=True).sqrt()
         self._phase = phase - self._halves[..., 1:, :].sum(-2, keepdim=True)

@@ -14,7 +14,6 @@ from .._backends.primitives import (
     Reals,
     absolute,
     any_true,
-    entry,
     exp,
     expm1,
     rsqrt,
@@ -24,7 +23,7 @@ from .._backends.primitives import (
 )
 from .._backends.tables import Table
 from .contour import WEIDEMAN, tail_integral, times
-from .small import NODES, TALBOT, node, spectrum_columns
+from .small import NODES, RULES, node_at, spectrum_columns, term_at
 from .tuples import (
     add,
     apply,
@@ -80,14 +79,15 @@ def _draw(entries: Reals, dim: int) -> Reals:
     return apply(block(entries[0:16], dim), scale(rsqrt(inner(x, x)), x))
 
 
-def _tails(talbot: Table, weideman: Table, depths: Reals, x: Real, k: int) -> Reals:
+def _tails(rules: Table, weideman: Table, depths: Reals, x: Real, k: int) -> Reals:
     """`contour.tail_moments` of the coordinates up to k: those of z, R, K, K z and K R."""
     mass, last = 0 * x, coordinate(depths, k)
     z, r, tail, tail_z, tail_r = mass, filled(mass), mass, mass, filled(mass)
     for index in range(NODES):
-        z_re, z_im = 0 * x + entry(talbot, 4 * index), 0 * x + entry(talbot, 4 * index + 1)
+        node = node_at(rules, index, 0 * x)
+        z_re, z_im = node[0], node[1]
         real, imag = tail_integral(z_re + last, z_im, x, weideman)
-        term_re, term_im, r_re, r_im = node(talbot, index, depths, k)
+        term_re, term_im, r_re, r_im = term_at(node, depths, k)
         real, imag = times(real, imag, term_re, term_im)
         mass, tail = mass + term_re, tail + real
         z, tail_z = z + (term_re * z_re - term_im * z_im), tail_z + (real * z_re - imag * z_im)
@@ -101,7 +101,7 @@ def _tails(talbot: Table, weideman: Table, depths: Reals, x: Real, k: int) -> Re
 
 
 def _along_depths(
-    talbot: Table, weideman: Table, depths: Reals, x: Reals, g: Reals, dim: int
+    rules: Table, weideman: Table, depths: Reals, x: Reals, g: Reals, dim: int
 ) -> Reals:
     """The cotangent g times `bingham_sample.along_depths`, whose steps these are."""
     zero = 0 * x[0]
@@ -109,7 +109,7 @@ def _along_depths(
     x = where(x[0] < 0, -size, size), x[1], x[2], x[3]
     mass, outer_r, outer_z = zero, filled(zero), zero
     for index in range(NODES):
-        term_re, term_im, r_re, r_im = node(talbot, index, depths, dim)
+        term_re, term_im, r_re, r_im = term_at(node_at(rules, index, zero), depths, dim)
         mass, outer_r = mass + term_re, add(outer_r, mix(term_re, r_re, -term_im, r_im))
     outer_r = leading(scale(1 / mass, outer_r), dim)
     growth, result = filled(zero), filled(zero)
@@ -118,7 +118,7 @@ def _along_depths(
         x_k, rho = coordinate(x, k), inner(leading(x, k), x)
         radius = sqrt(rho)
         z, r, tail, tail_z, tail_r = _tails(
-            talbot, weideman, scale(rho, depths), absolute(x_k) / radius, k
+            rules, weideman, scale(rho, depths), absolute(x_k) / radius, k
         )
         radius, inner_r = where(x_k < 0, -radius, radius), scale(rho, r)
         row = mix(0.5 * radius * tail, outer_r, -0.5 * radius * rho, tail_r)
@@ -137,11 +137,11 @@ def _turning(gap: Real, x_i: Real, x_j: Real, g_i: Real, g_j: Real) -> Real:
     return 0.5 * (g_j * x_i - g_i * x_j) / (gap * (1 + 2 / excess))
 
 
-def _pull_back(entries: Reals, talbot: Table, weideman: Table, dim: int) -> Reals:
+def _pull_back(entries: Reals, rules: Table, weideman: Table, dim: int) -> Reals:
     """The gradient in B, of a spectrum, a sample and its cotangent."""
     axes, a = block(entries[0:16], dim), leading(entries[16:20], dim)
     x, g = apply(transposed(axes), entries[20:24]), apply(transposed(axes), entries[24:28])
-    along = _along_depths(talbot, weideman, a, x, g, dim)
+    along = _along_depths(rules, weideman, a, x, g, dim)
     # Moving all the eigenvalues together moves no sample.
     diagonal = along[1] + along[2] + along[3], -along[1], -along[2], -along[3]
     b01 = _turning(a[1], x[0], x[1], g[0], g[1])
@@ -172,7 +172,7 @@ def _draw_job(uniforms: Callable[..., Any], dim: int) -> Elementwise:
 def _pull_back_job(dim: int) -> Elementwise:
     return Elementwise(
         _pull_back,
-        (TALBOT, WEIDEMAN, dim),
+        (RULES[dim], WEIDEMAN, dim),
         torch.float64,
         picks=picks_of(dim),
         stacked=True,
