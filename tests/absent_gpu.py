@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from torch_vmf._backends import choice
 from torch_vmf._core import rows as direction
 from torch_vmf._frames import nearest
-from torch_vmf._quadratic import bingham_sample, small
+from torch_vmf._quadratic import bingham_sample, kent, kent_fit, kent_frame, kent_sample, small
 from torch_vmf._quadratic.spectrum import FORMS
 from torch_vmf._symmetric import angle, normalizer, sample, versine
 from torch_vmf._tensors.precision import FLOAT_DTYPES, result_dtype
@@ -113,6 +113,19 @@ def launch_small_matrices(form, size, dim):
     nearest._ORTHONORMALIZE(torch.empty(5, 9))
 
 
+def launch_kent():
+    frame, x, k = torch.empty(5, 3, 3), torch.empty(5, 3).double(), torch.empty(5)
+    for order in range(3):
+        kent.KentTerms(k, k, "kl", order).forward()
+    kent_sample.SampleKent(k, k, k, torch.empty((), dtype=torch.int64), None).forward()
+    kent_sample.Velocity(k, k, x).forward()
+    kent_frame.Turn(frame, x).forward()
+    kent_frame.TurnBackward(frame, x, x).forward()
+    kent_frame.Exponent(frame, x, k, k).forward()
+    kent_frame.ExponentBackward(frame, x, k, k, k).forward()
+    kent_fit.newton_step(x.new_empty(5, 11), x.new_empty(5, 12), k)
+
+
 def main(capability):
     driver = Driver(capability)
     triton.runtime.driver.set_active(driver)
@@ -126,6 +139,9 @@ def main(capability):
         driver.case = str(dtype)
         launch_every_kernel(dtype, dim, *source)
 
+    driver.case = "kent"
+    if capability != 80:
+        launch_kent()
     driver.case = "step"
     launch_step(*((torch.float32, 64) if capability == 90 else (torch.bfloat16, 768)))
     driver.case = "small matrices"

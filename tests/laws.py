@@ -140,7 +140,7 @@ LAWS = {
     "mixture": Entry(_mixture, lacks=tuple(sorted(PARTS.keys() - {"mean", "mode", *VARIANCES}))),
     "watson": Entry(_watson, ROUND_AXES),
     "bingham": Entry(_bingham, AXES, largest=1e8),
-    "kent": Entry(_kent, ORDINARY_SPHERE, largest=1e8),
+    "kent": Entry(_kent, ORDINARY_SPHERE, largest=8e13),  # bfloat16 rounds log(1e14) up.
     "stiefel": Entry(_uniform_frames, FRAMES, ("covariance_matrix",), has_parameters=False),
     "frames": _matrix(tv.MatrixVonMisesFisher, FRAMES, "rsample"),
     "rotations": _matrix(tv.MatrixFisherSO3, ROTATIONS),

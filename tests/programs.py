@@ -65,6 +65,8 @@ def results(vector, k, matrix):
         "large bingham mode": large.mode,
         "large bingham draws": large.rsample(),
         "mixture mode": tv.VonMisesFisherMixture.from_natural(k / 40, vector).mode,
+        "kent density": kent.log_prob(x),
+        "kent variance": kent.variance,
     }
 
 

@@ -4,14 +4,13 @@ They are the cumulants of the statistic T, a matrix of the shape of `natural`:
 
     "frames", "rotations"    T(X) = X
     "axes"                   T(x) = xx'
-    "diagonal"               T(x) has the rows x and x^2
 
 None is differentiated through a decomposition, whose backward pass fails at ties. A cumulant is
 symmetric in its directions, so a pullback swaps one direction for the cotangent, or adds the
 cotangent to the next cumulant.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -33,18 +32,14 @@ from ._core.op import (
     new_seed,
 )
 from ._frames import cumulants as frames
-from ._quadratic import bingham, kent, small
+from ._quadratic import bingham, small
 from ._quadratic.contour import NODES
+from ._quadratic.kent import NO_FOURTH_CUMULANT
 from ._quadratic.spectrum import FORMS
 from ._tensors.chunks import in_chunks, rows_per_chunk
 from ._tensors.geometry import as_matrices, broadcast_shape, dot, expanded, is_pairwise
 from ._tensors.precision import cast, in_float64, not_negative, result_dtype
 from ._tensors.stop_gradient import stop_gradient
-
-_NO_FOURTH_CUMULANT = (
-    "this derivative needs the fourth derivative of the normaliser, "
-    "and torch_vmf has only the first three"
-)
 
 
 class Cumulants:
@@ -90,21 +85,13 @@ class Cumulants:
         """Under the uniform distribution T has the mean 0, but for its squares of coordinates."""
         if self._family == "axes":
             expected = self.natural.diagonal(0, -2, -1).mean(-1)
-        elif self._family == "diagonal":
-            expected = self.natural[..., 1, :].mean(-1)
-        else:
-            return not_negative(self.log_partition())
-        return not_negative(self.log_partition() - expected)
+            return not_negative(self.log_partition() - expected)
+        return not_negative(self.log_partition())
 
-    def kl_to(
-        self, other: "Cumulants", convert: Callable[[Tensor], Tensor] | None = None
-    ) -> Tensor:
-        """`convert` gives the mean of the other's statistic from this one's, if they differ."""
+    def kl_to(self, other: "Cumulants") -> Tensor:
         mean = self.mean()
         to_uniform = inner(self.natural, mean) - self.log_partition()
-        cross = (
-            inner(other.natural, mean if convert is None else convert(mean)) - other.log_partition()
-        )
+        cross = inner(other.natural, mean) - other.log_partition()
         return not_negative(to_uniform - cross)
 
 
@@ -223,7 +210,7 @@ class Covariance(Op, name="Covariance"):
 
     def pullback(self, grad: Tensor, needs: Needs) -> Gradients:
         natural, saved, direction, family = self.arguments
-        last = limit_derivatives(natural, 0, _NO_FOURTH_CUMULANT)
+        last = limit_derivatives(natural, 0, NO_FOURTH_CUMULANT)
         return (
             ThirdCumulant.apply(last, direction, grad, family) if needs[0] else None,
             None,
@@ -290,11 +277,7 @@ def _evaluate(name: str, matrices: Sequence[Tensor], family: str) -> Any:
     """Call the function of this name in the family's module."""
     if family == "frames":
         return in_float64(getattr(frames, name), *matrices)
-    if family == "diagonal":
-        kent.check_parameters(matrices[0])
-        function = getattr(kent, name)
-    else:
-        function = partial(getattr(bingham, name), FORMS[family])
+    function = partial(getattr(bingham, name), FORMS[family])
     size = matrices[0].shape[-1] + 1  # A rotation's quaternion has one more coordinate.
     return in_float64(partial(in_chunks, function, 16 * size * max(size, NODES), 2), *matrices)
 

@@ -9,23 +9,29 @@ import torch
 from torch import Generator, Tensor
 from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, nonnegative, real
+from torch.nn.functional import pad
 
+from ._backends.onnx import keeps_digits
 from ._core import validation
 from ._core.distribution import SphericalDistribution
-from ._core.gradients import Masked, all_of, directions, finite_rows, nan_unless
-from ._exponential import Cumulants, ExponentialDistribution, inner, kl_from_uniform
+from ._core.gradients import Masked, all_of, finite_rows, multiply, nan_unless
+from ._core.rows import normalized
+from ._exponential import ExponentialDistribution
 from ._oval import KentMarginal
 from ._quadratic import kent
+from ._quadratic.kent_frame import Exponent, Turn, mean_exponent, orthonormal
 from ._quadratic.kent_sample import SampleKent
 from ._symmetric.distribution import DistributionWithAngle
-from ._tensors.geometry import across, dot, expanded, row_dot
-from ._tensors.precision import cast, constant, result_dtype, to_widest
-from .estimation.axis import mean_and_scatter
+from ._symmetric.normalizer import term
+from ._symmetric.pairs import kl_from_moments
+from ._tensors.geometry import dot, expanded
+from ._tensors.precision import cast, not_negative, result_dtype, to_widest
 from .estimation.data import ArrayLike, as_points
-from .estimation.kent import FitKent
+from .estimation.kent import fit_kent
 from .matrix._base import check_support
 from .matrix.constraints import frames
 from .uniform import SphericalUniform
+from .von_mises_fisher import VonMisesFisher
 
 
 class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution):
@@ -42,8 +48,8 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
     Args:
         frame: orthonormal matrices of shape (..., 3, 3). The columns are the mean direction g1, the
             major axis g2 and the minor axis g3.
-        concentration: :math:`\kappa`, from 0 to 1e8; a number or a tensor of shape (...).
-        ovalness: :math:`\beta`, of size up to 1e8; a number or a tensor of shape (...). At 0 this
+        concentration: :math:`\kappa`, from 0 to 1e14; a number or a tensor of shape (...).
+        ovalness: :math:`\beta`, of size up to 1e14; a number or a tensor of shape (...). At 0 this
             is `VonMisesFisher`. A negative one swaps the major and minor axes.
         validate_args: whether to check the values.
 
@@ -89,7 +95,9 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
             self._check_parameters()
 
     @classmethod
-    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None) -> Self:
+    def fit(
+        cls, x: ArrayLike, weights: ArrayLike | None = None, *, validate_args: bool | None = None
+    ) -> Self:
         """The maximum-likelihood distribution, which may be bimodal. It has no derivative.
 
         Its frame is a rotation, and its ovalness is not negative.
@@ -97,13 +105,16 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         Args:
             x: unit vectors of shape (n, ..., 3).
             weights: relative weights of shape (n, ...), whose batch broadcasts with x's.
+            validate_args: whether to check the values. If not, a member of the batch that has no
+                estimate gets NaN.
         """
-        points = as_points(x)
+        checks = cls._validates(validate_args)
+        points = as_points(x, checks=checks)
         if points.shape[-1] != 3:
             raise ValueError(f"x must have shape (n, ..., 3), but has {tuple(points.shape)}")
-        fitted = FitKent.apply(*mean_and_scatter(points, weights))
+        fitted = fit_kent(points, weights, checks)
         frame, parameters = (cast(part, result_dtype(points.dtype)) for part in fitted)
-        return cls(frame, parameters[..., 0], parameters[..., 1])
+        return cls(frame, parameters[..., 0], parameters[..., 1], validate_args)
 
     def __repr__(self) -> str:
         return self._printed(frame=(3, 3), concentration=(), ovalness=())
@@ -124,39 +135,42 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         return expanded(self._ovalness, self._batch_shape)
 
     @property
+    def log_partition(self) -> Tensor:
+        """The log of the unnormalised density's mean under the uniform distribution.
+
+        `log_prob_wrt_uniform(x)` is the exponent at x, less this.
+        """
+        return expanded(cast(self._term("log_partition"), self._dtype), self._batch_shape)
+
+    @property
     def mean(self) -> Tensor:
         """E[x], which lies along g1 inside the sphere."""
-        cumulants, (frame, is_valid) = self._cumulants(), self._axes()
-        return self._as_moment(
-            cumulants.mean()[..., 0, :1] * frame[..., 0], cumulants.is_valid, is_valid
-        )
+        return self._as_moment(Turn.apply(self._frame, pad(self._terms("mean"), (0, 2))))
 
     @property
     def mode(self) -> Tensor:
         """g1 or, of two modes, the one towards the major axis."""
-        (parameters, is_finite), (frame, is_valid) = finite_rows(self._pairs(), 1), self._axes()
-        k, ovalness = parameters.split(1, -1)
+        parameters, is_valid = finite_rows(self._pairs(), 1)
+        k, ovalness = parameters.unbind(-1)
         is_bimodal = 2 * ovalness.abs() > k
         cosine = k.where(is_bimodal, 0) / (2 * ovalness.abs()).where(is_bimodal, 1)
-        major = frame[..., 1].where(ovalness > 0, frame[..., 2])
-        side = cosine * frame[..., 0] + (1 - cosine**2).sqrt() * major
-        return self._as_moment(side.where(is_bimodal, frame[..., 0]), is_finite, is_valid)
+        sine = (1 - cosine**2).sqrt().where(is_bimodal, 0)
+        local = cosine.where(is_bimodal, 1), sine * (ovalness > 0), sine * (ovalness < 0)
+        return self._as_moment(Turn.apply(self._frame, torch.stack(local, -1)), is_valid)
 
     @property
     def variance(self) -> Tensor:
         """The variance of each coordinate."""
-        return self.covariance_matrix.diagonal(0, -2, -1)
+        (variances, is_valid), (frame, is_frame) = self._variances(), orthonormal(self._frame)
+        return self._as_moment(dot(frame * frame, variances[..., None, :]), is_valid, is_frame)
 
     @property
     def covariance_matrix(self) -> Tensor:
         """The covariance of the coordinates, of shape (..., 3, 3)."""
-        cumulants, (frame, is_valid) = self._cumulants(), self._axes()
-        # E[t^2] - E[t]^2 would cancel in a tight distribution.
-        along = cumulants.covariance(kent.as_natural(constant([1, 0], frame)))[..., 0, :1]
-        variances = torch.cat([along, cumulants.mean()[..., 1, 1:]], -1)
+        (variances, is_valid), (frame, is_frame) = self._variances(), orthonormal(self._frame)
         scaled = (frame * variances[..., None, :])[..., None, :]
         covariance = dot(scaled, frame[..., None, :, :])
-        covariance = nan_unless(covariance, cumulants.is_valid, is_valid, event_rank=2)
+        covariance = nan_unless(covariance, is_valid, is_frame, event_rank=2)
         return expanded(cast(covariance, self._frame.dtype), self.frame.shape)
 
     @property
@@ -176,16 +190,6 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         validation.check_within("concentration", self._concentration, nonnegative)
         validation.check_finite("ovalness", self._ovalness)
 
-    def _axes(self) -> Masked:
-        """The frame, made exactly orthonormal by Gram and Schmidt's method, which keeps g1."""
-        frame, is_finite = finite_rows(to_widest(self._frame), 2)
-        g1, g2, g3 = frame.unbind(-1)
-        g1, has_first = directions(g1)
-        g2, has_second = directions(across(g2, g1))
-        normal = torch.linalg.cross(g1, g2)
-        g3 = normal * torch.where(row_dot(normal, g3) < 0, -1, 1)
-        return Masked(torch.stack([g1, g2, g3], -1), all_of(is_finite, has_first, has_second))
-
     def _pairs(self) -> Tensor:
         """Vectors of the concentration, which is NaN if it is negative, and the ovalness."""
         k, ovalness = torch.broadcast_tensors(
@@ -193,35 +197,99 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         )
         return torch.stack([k.where(k >= 0, math.nan), ovalness], -1)
 
-    def _cumulants(self) -> Cumulants:
-        return Cumulants(kent.as_natural(self._pairs()), "diagonal")
+    def _scalars(self) -> tuple[Tensor, Tensor]:
+        """The concentration and the ovalness. With validation on, raises if they are too large."""
+        k, ovalness = self._concentration, self._ovalness
+        insists = not torch.compiler.is_compiling() and validation.insists_on_range.get()
+        if self._validate_args or insists:
+            sizes = torch.maximum(k.detach(), ovalness.detach().abs())
+            validation.check_range(
+                "the concentration or the ovalness has a value", sizes, kent.LARGEST
+            )
+        return k, ovalness
+
+    def _terms(self, names: str) -> Tensor:
+        return kent.terms(*self._scalars(), names)
+
+    def _term(self, name: str) -> Tensor:
+        return self._terms(name).squeeze(-1)
+
+    def _variances(self) -> Masked:
+        """Along the frame's axes. The first is the slope of E[x_1] in the concentration."""
+        along = kent.terms(*self._scalars(), "mean", order=1)[..., 0, :]
+        return finite_rows(torch.cat([along, self._terms("x2x2 x3x3")], -1), 1)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        (parameters, is_finite), (frame, is_valid) = finite_rows(self._pairs(), 1), self._axes()
-        local = SampleKent.apply(parameters, *self._rows_and_seed(shape, generator))
-        return self._as_samples(dot(frame, local[..., None, :]), is_finite, is_valid)
+        rows, seed = self._rows_and_seed(shape, generator)
+        local = SampleKent.apply(*self._scalars(), rows, seed, generator)
+        return cast(Turn.apply(self._frame, local), self._frame.dtype)
 
+    @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        cumulants, (frame, is_valid), (x, is_unit) = (
-            self._cumulants(),
-            self._axes(),
-            directions(to_widest(value)),
-        )
-        local = dot(frame.mT, x[..., None, :])
-        density = (
-            inner(cumulants.natural, torch.stack([local, local * local], -2))
-            - cumulants.log_partition()
-        )
-        return self._as_log_density(density + offset, value, cumulants.is_valid, is_valid, is_unit)
+        exponent = Exponent.apply(self._frame, value, self._concentration, self._ovalness)
+        return self._as_log_density(exponent + (offset - self._term("log")), value)
+
+    def _kl_to_uniform(self) -> Tensor:
+        return cast(self._term("kl"), self._dtype)
 
     def _divergence(self, other: Self) -> Tensor:
-        p, q, axes, others = self._cumulants(), other._cumulants(), self._axes(), other._axes()
-        # In the other's frame, x has the mean C E[x] and the squares C^2 E[x^2].
+        terms, is_valid = finite_rows(self._terms("kl mean u uu x2x2 x3x3"), 1)
+        to_uniform, mean, offset = terms[..., :3].unbind(-1)
+        variances = terms[..., 3:] - pad((offset * offset)[..., None], (0, 2))
+        axes, others = orthonormal(self._frame), orthonormal(other._frame)
         cosines = dot(others.values.mT[..., None, :], axes.values.mT[..., None, :, :])
-        mixing = torch.stack([cosines, cosines * cosines], -3)
-        kl = p.kl_to(q, lambda mean: dot(mixing, mean[..., None, :]))
-        return nan_unless(kl, p.is_valid, q.is_valid, axes.is_valid, others.is_valid)
+        moments = cosines[..., 0] * mean[..., None], dot(cosines * cosines, variances[..., None, :])
+        return other._kl_from(
+            to_uniform, *moments, all_of(is_valid, axes.is_valid, others.is_valid)
+        )
+
+    def _kl_from(
+        self, to_uniform: Tensor, mean: Tensor, variances: Tensor, is_valid: Tensor | None
+    ) -> Tensor:
+        """From any law with this divergence to the uniform law, and these moments in the frame."""
+        exponent, is_in_range = mean_exponent(self._concentration, self._ovalness, mean, variances)
+        kl = not_negative(to_uniform + self._term("log") - exponent)
+        return nan_unless(kl, is_valid, is_in_range)
 
 
 register_kl(Kent, Kent)(Kent._kl_to)
-register_kl(SphericalUniform, Kent)(kl_from_uniform)
+
+
+@register_kl(SphericalUniform, Kent)
+def _kl_uniform_kent(p: SphericalUniform, q: Kent) -> Tensor:
+    """Under the uniform distribution the exponent has the mean 0."""
+    shape, kl = p._joint_shape(q), not_negative(q._term("log_partition"))
+    return expanded(cast(kl, result_dtype(p.dtype, q._dtype)), shape)
+
+
+_SHORT = 1e-4  # Below this concentration, the leading term of a series serves.
+
+
+@register_kl(VonMisesFisher, Kent)
+def _kl_vmf_kent(p: VonMisesFisher, q: Kent) -> Tensor:
+    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
+    validation.check_same_device("p", p._vector, "q", q._frame)
+    p, (axes, is_frame) = p._upcast(), orthonormal(q._frame)
+    # The covariance is across I + stretch vv'. `p.covariance_matrix` has only one derivative.
+    law = p._parameters
+    axis, k = law.polar(_SHORT)
+    across, versine = law.term("a_over_k"), term("mean", k, 3)
+    stretch = torch.where(k < _SHORT, -2 / 45, multiply(versine, 2 - versine) - 3 * across)
+    vector = torch.where(k[..., None] < _SHORT, law.natural(), normalized(axis))
+    moments = torch.broadcast_tensors(p.mean, vector, across[..., None], stretch[..., None])
+    rows, is_valid = finite_rows(torch.stack(moments, -2), 2)
+    mean, vector = dot(axes.mT[..., None, :, :], rows[..., :2, None, :]).unbind(-2)
+    variances = rows[..., 2, :] + rows[..., 3, :] * vector * vector
+    kl = q._kl_from(p._kl_to_uniform(), mean, variances, all_of(is_frame, is_valid))
+    return expanded(cast(kl, dtype), shape)
+
+
+@register_kl(Kent, VonMisesFisher)
+def _kl_kent_vmf(p: Kent, q: VonMisesFisher) -> Tensor:
+    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
+    validation.check_same_device("p", p._frame, "q", q._vector)
+    terms, is_valid = finite_rows(p._terms("kl mean versine"), 1)
+    (axes, is_frame), law = orthonormal(p._frame), q._upcast()._parameters
+    to_uniform, cosine, versine = terms.unbind(-1)
+    kl = kl_from_moments(axes[..., 0], to_uniform, cosine, versine, law, dtype)
+    return expanded(cast(nan_unless(kl, is_valid, is_frame), dtype), shape)

@@ -11,15 +11,15 @@ from ._core import validation
 from ._core.distribution import SphericalDistribution
 from ._core.gradients import multiply
 from ._core.op import is_differentiated
-from ._core.rows import CoordinateVariance, Scale, normalized
+from ._core.rows import CoordinateVariance, normalized
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import FamilyMarginal, Marginal, Moments
 from ._symmetric.normalizer import terms
 from ._symmetric.overlap import MGF, Overlap
-from ._symmetric.pairs import Divergence, LogProb, kl_to_vmf, smooth_kl
+from ._symmetric.pairs import Divergence, LogProb, kl_from_moments
 from ._symmetric.parameters import SMOOTH_BELOW, Natural, Parameters, parameters
 from ._tensors.geometry import expanded
-from ._tensors.precision import cast, result_dtype, to_widest, widest_dtype
+from ._tensors.precision import cast, result_dtype, to_widest
 from .estimation.data import ArrayLike
 from .estimation.ranks import Group
 from .estimation.resultant import estimate_parameters
@@ -239,13 +239,6 @@ def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
         kl = Divergence.apply(p._vector, p._concentration, q._vector, q._concentration, dtype)
         return expanded(kl, shape)
     p, law = p._upcast(), q._upcast()._parameters
-    to_uniform, moments, polar = (
-        p._marginal().kl_to_uniform(),
-        p._moments(),
-        law.polar(SMOOTH_BELOW),
-    )
-    kl = kl_to_vmf(p._vector, to_uniform, moments.cosine, moments.versine, polar, dtype)
-    if isinstance(law, Natural):
-        mean = Scale.apply(cast(p._vector, widest_dtype(p._device)), moments.cosine, True)
-        kl = torch.where(polar.k < SMOOTH_BELOW, smooth_kl(to_uniform, mean, law), kl)
+    to_uniform, moments = p._marginal().kl_to_uniform(), p._moments()
+    kl = kl_from_moments(p._vector, to_uniform, moments.cosine, moments.versine, law, dtype)
     return expanded(cast(kl, dtype), shape)

@@ -174,7 +174,7 @@ def test_every_op_that_waits_is_kept_out_of_cuda_graphs(name, gpu):
 
     assert not gpu.warm(step).copies
     mode = {"torch_vmf::MixtureMode"}
-    assert bool(gpu.unsafe - mode) == (name in ("kent", "stiefel", "frames"))
+    assert bool(gpu.unsafe - mode) == (name in ("stiefel", "frames"))
     assert (mode <= gpu.unsafe) == (name == "mixture")
 
 
@@ -210,6 +210,20 @@ def test_a_compiled_portable_step_of_small_matrices_decomposes_with_no_wait(
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     for step in small_steps(law, size, BATCH):
         assert not any("linalg" in name for name in gpu.warm(step).launches)
+
+
+@pytest.mark.parametrize("batch", [BATCH, 65536])
+def test_kent_keeps_to_its_budgets(batch, gpu, triton):
+    shapes, x = [(batch, 3, 3), batch, batch], torch.empty(batch, 3, device="meta")
+    leaves = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+    losses = {
+        30: lambda p: -p.log_prob(x).mean(),
+        45: lambda p: (p.rsample() * x).sum() + p.entropy().sum(),
+    }
+    for budget, loss in losses.items():
+        gpu.warm(lambda loss=loss: torch.autograd.grad(loss(tv.Kent(*leaves, False)), leaves))
+        assert len(gpu.launches) <= budget
+        assert "triton" in gpu.launches and not gpu.copies and not gpu.unsafe
 
 
 @pytest.mark.parametrize("natural", [False, True])

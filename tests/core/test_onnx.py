@@ -96,9 +96,7 @@ def is_supported(name, method):
         return method not in ("sample", "rsample", "kl_to_other")
     if name in ("bingham", "rotations"):
         return "sample" not in method
-    if (name, method) == ("kent", "mode"):  # It needs no normaliser.
-        return True
-    return name in ("vmf", "natural", "uniform", "power", "cauchy", "watson")
+    return name in ("vmf", "natural", "uniform", "power", "cauchy", "watson", "kent")
 
 
 def table(supported):
@@ -113,6 +111,7 @@ def table(supported):
         case("uniform", True, ["sample", "entropy", "angle.sample"]),
         case("power", methods=["log_prob", "entropy", "variance", "rsample"]),
         case("watson", methods=["log_prob", "mode", "kl_to_other", "rsample"]),
+        case("kent", methods=["log_prob", "mode"]),
         case("mixture", True, ["log_prob", "mean"]),
         case("rotations", methods=["log_prob", "mode"]),
         *(
@@ -146,7 +145,9 @@ def test_a_graph_is_right_at_another_batch_size(name, is_shared, names):
 @pytest.mark.parametrize(
     ("name", "is_shared", "names"),
     [
-        case(name, methods=[m], mark="slow" if (name, m) == ("kent", "log_prob") else "exhaustive")
+        case(
+            name, methods=[m], mark="slow" if (name, m) == ("frames", "log_prob") else "exhaustive"
+        )
         for name, names in table(supported=False)
         for m in (names[:1] if name == "saw" else names)  # Each of its methods takes long to fail.
     ],

@@ -32,8 +32,8 @@ def test_kent_is_recovered_from_its_moments_at_every_scale():
     k = torch.tensor([0.01, 1, 30, 1e4, 1e7], dtype=torch.float64)[:, None]
     ovalness = k * torch.tensor([0, 0.1, 0.45, 0.4995, 0.5, 0.6, 5])
     true = tv.Kent(tv.StiefelUniform(3, 3, dtype=torch.float64).sample(ovalness.shape), k, ovalness)
-    scatter = true.covariance_matrix + true.mean[..., None] * true.mean[..., None, :]
-    frame, parameters = FitKent.apply(true.mean, scatter)
+    variances, axes = torch.linalg.eigh(true.covariance_matrix)
+    frame, parameters = FitKent.apply(axes, true.mean, variances.diag_embed())
     assert_close(frame.det(), torch.ones_like(ovalness))
     assert ((parameters[..., 0] / k - 1).abs() < 1e-4).all()
     assert ((parameters[..., 1] - ovalness).abs() < 1e-4 * k).all()

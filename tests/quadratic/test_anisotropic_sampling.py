@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import torch_vmf as tv
 from torch_vmf._core.numerics import seeded_generator
 from torch_vmf._exponential import Cumulants
-from torch_vmf._quadratic import bingham_sample, kent, kent_sample
+from torch_vmf._quadratic import bingham_sample
 from torch_vmf._quadratic import bingham_sample as velocity
 from torch_vmf._quadratic import contour as formulas
 from torch_vmf._quadratic.contour import tail_moments
@@ -23,21 +23,16 @@ from torch_vmf._quadratic.contour import tail_moments
 GROUPS, LIMIT = 50, 5.0  # Each group of samples has its own copy of the parameter.
 EYE = torch.eye(3, dtype=torch.float64)
 FAMILIES = {
-    "axes": (tv.Bingham, lambda x: x[..., None] * x[..., None, :], lambda p: p),
-    "rotations": (Rotations, lambda x: x, lambda p: p),
-    "diagonal": (
-        lambda pair: tv.Kent(EYE, pair[..., 0], pair[..., 1]),
-        lambda x: torch.stack([x, x * x], -2),
-        kent.as_natural,
-    ),
+    "axes": (tv.Bingham, lambda x: x[..., None] * x[..., None, :]),
+    "rotations": (Rotations, lambda x: x),
 }
 
 
 def largest_errors(family, parameter, count=60):
     """Of the two functions' means, and of their gradients, in standard errors."""
-    build, statistic, natural = FAMILIES[family]
+    build, statistic = FAMILIES[family]
     parameter = parameter.clone().requires_grad_()
-    own = Cumulants(natural(parameter), family)
+    own = Cumulants(parameter, family)
     weights = torch.randn_like(own.natural)
     first = (weights * own.mean()).sum()
     centre = first.item()
@@ -81,20 +76,10 @@ def test_rotations(values):
 
 
 @pytest.mark.parametrize(
-    "pair",
-    [(0, 0), (0, 4), (3, 0), (2, -0.9), (4, 4), (40, -60), (1e3, 500), (1e3, 550), (1e6, 1e6)],
-)
-def test_kent(pair):
-    assert max(largest_errors("diagonal", EYE.new_tensor(pair))) < LIMIT
-
-
-@pytest.mark.parametrize(
     ("module", "name", "family", "parameter"),
     [
         (bingham_sample, "along_depths", "axes", 3 * EYE[0].diag()),
         (bingham_sample, "turning_rates", "axes", 0 * EYE),
-        (kent_sample, "_polar_velocity", "diagonal", EYE.new_tensor([10, 3])),
-        (kent_sample, "along_depths", "diagonal", EYE.new_tensor([10, 3])),
     ],
 )
 def test_a_planted_bias_in_the_gradient_is_caught(module, name, family, parameter, monkeypatch):
@@ -131,12 +116,12 @@ def test_the_gradient_in_a_kent_frame():
     assert (errors.mean(0).abs() < LIMIT * errors.std(0) / GROUPS**0.5).all()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_second_derivative_of_samples_raises(family):
+@pytest.mark.parametrize(
+    "law", [tv.Bingham, Rotations, lambda matrix: tv.Kent(EYE, *matrix[1, :2])]
+)
+def test_a_second_derivative_of_samples_raises(law):
     scale = EYE.new_tensor(2.0).requires_grad_()
-    x = FAMILIES[family][0](
-        scale * (EYE[0, :2] if family == "diagonal" else EYE.cumsum(0))
-    ).rsample()
+    x = law(scale * EYE.cumsum(0)).rsample()
     (gradient,) = torch.autograd.grad(x.sum(), scale, create_graph=True)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         gradient.backward()
@@ -145,7 +130,6 @@ def test_a_second_derivative_of_samples_raises(family):
 def test_velocities_are_finite_on_the_axes(backend):
     x = torch.cat([EYE, -EYE])
     assert velocity.along_depths(EYE.new_tensor([0, 0, 3]).expand(6, 3), x).isfinite().all()
-    assert kent_sample.along_parameters(EYE.new_tensor([2, 1]), x).isfinite().all()
 
 
 def test_the_tail_of_a_complex_gaussian():

@@ -1,6 +1,7 @@
 """What the Bingham, Kent and uniform-frame distributions refuse, and how bad rows stay apart."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -55,19 +56,19 @@ def test_bad_input(call, message):
 
 
 @pytest.mark.parametrize(
-    "build",
+    ("build", "limit"),
     [
-        lambda size: tv.Bingham(size * torch.tensor([1, 0, -1.0], dtype=torch.float64).diag()),
-        lambda size: tv.Kent(EYE.double(), size, 0),
-        lambda size: tv.Kent(EYE.double(), 1, -size),
+        (lambda size: tv.Bingham(size * torch.tensor([1, 0, -1.0]).double().diag()), 1e8),
+        (lambda size: tv.Kent(EYE.double(), size, 0), 1e14),
+        (lambda size: tv.Kent(EYE.double(), 1, -size), 1e14),
     ],
 )
-def test_the_limit_on_parameters(build):
-    law = build(1e8)
+def test_the_limit_on_parameters(build, limit):
+    law = build(limit)
     assert law.log_prob(law.sample((9,))).isfinite().all()
-    for beyond in map(build, (2e8, 1e308)):
+    for beyond in map(build, (2 * limit, 1e308)):
         for call in (beyond.entropy, beyond.sample):
-            with pytest.raises(ValueError, match=r"above the limit of 1e\+08"):
+            with pytest.raises(ValueError, match=re.escape(f"above the limit of {limit:.0e}")):
                 call()
 
 

@@ -16,7 +16,6 @@ from torch.distributions import kl_divergence
 from torch.testing import assert_close
 
 import torch_vmf as tv
-from torch_vmf._exponential import Cumulants
 from torch_vmf._quadratic.contour import resolvent_moments, tail_moments
 from torch_vmf._quadratic.spectrum import eigh
 
@@ -41,12 +40,12 @@ def vector(cell):
     return torch.repeat_interleave(*groups(cell))
 
 
-@pytest.mark.parametrize("row", [*table("Bingham", "Kent", "Watson")])
+@pytest.mark.parametrize("row", [*table("Bingham", "Watson")])
 def test_the_contour_with_repeated_eigenvalues(row, backend):
-    own = Cumulants(torch.stack([vector(row["b"]), vector(row["eigenvalues"])]), "diagonal")
-    assert own.log_partition().item() == pytest.approx(float(row["log_partition"]), 1e-12, 1e-13)
-    expected = torch.stack([vector(row["mean"]), vector(row["squares"])])
-    assert_close(own.mean(), expected, rtol=1e-12, atol=0)
+    values = vector(row["eigenvalues"])
+    log, first, _ = resolvent_moments(values.max() - values)
+    assert (values.max() + log).item() == pytest.approx(float(row["log_partition"]), 1e-12, 1e-13)
+    assert_close(first / first.sum(), vector(row["squares"]), rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("is_rotated", [False, True])
@@ -94,7 +93,7 @@ def test_kent_without_ovalness_is_von_mises_fisher(k):
     fisher = tv.VonMisesFisher(frames[0, :, 0], k), tv.VonMisesFisher(frames[1, :, 0], 2.0)
     assert_close(parts(*kent), parts(*fisher), rtol=1e-12, atol=1e-13 + 1e-15 * k)
     along_axis = tv.Kent(EYE, k, 0).variance, tv.VonMisesFisher(EYE[0], k).variance
-    assert_close(*along_axis, rtol=1e-6, atol=0)  # The first is 1 / k^2.
+    assert_close(*along_axis, rtol=1e-9, atol=0)  # The first is 1 / k^2.
 
 
 def test_kent_without_concentration_is_bingham():
@@ -253,7 +252,7 @@ def test_the_kernels_agree_with_plain_torch(dim):
     values[0] = 0
     matrices = torch.stack([symmetric(row) for row in values])
     matrices = (matrices + matrices.mT) / 2
-    depths, b = values.sort().values - values.amin(-1, True), scales.flip(0) * torch.randn(37, dim)
+    depths = values.sort().values - values.amin(-1, True)
     x = 10 ** (6 * torch.rand(37, dtype=torch.float64) - 4)
 
     def results():
@@ -266,7 +265,7 @@ def test_the_kernels_agree_with_plain_torch(dim):
             found / scales,
             rebuilt,
             relative,
-            *resolvent_moments(depths, b),
+            *resolvent_moments(depths),
         )
 
     with tv.use_backend("portable"):

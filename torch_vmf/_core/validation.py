@@ -240,14 +240,12 @@ insists_on_range = ContextVar("torch_vmf_insists_on_range", default=False)
 LARGEST_PARAMETER = 1e8  # Rounding the exponent moves a log-density by about 1e-7 here.
 
 
-def is_in_range(sizes: Tensor) -> Tensor:
-    return sizes.abs() <= 1.01 * LARGEST_PARAMETER  # One built at the limit may be rounded past it.
+def is_in_range(sizes: Tensor, limit: float = LARGEST_PARAMETER) -> Tensor:
+    return sizes.abs() <= 1.01 * limit  # One built at the limit may be rounded past it.
 
 
-def check_range(measure: str, sizes: Tensor) -> None:
+def check_range(measure: str, sizes: Tensor, limit: float = LARGEST_PARAMETER) -> None:
     """`measure` begins the message, as in "natural has a singular value"."""
-    if not is_in_range(sizes).all():
-        raise OutOfRangeError(
-            f"{measure} of size {sizes.abs().max().item():.6g}, "
-            f"above the limit of {LARGEST_PARAMETER:.0e}"
-        )
+    if has_values(sizes) and not _all(is_in_range(sizes, limit)):
+        size = f" of size {sizes.abs().max().item():.6g}," if is_plain(sizes) else ""
+        raise OutOfRangeError(f"{measure}{size} above the limit of {limit:.0e}")

@@ -1,18 +1,18 @@
-"""The normaliser of exp(b.x - sum(depths x^2)) on the sphere, as a contour integral.
+"""The normaliser of exp(-sum(depths x^2)) on the sphere, as a contour integral.
 
 A Gaussian integral over all of space is the Laplace transform of the integrals over spheres, in
 their squared radius. So the normaliser is the inverse transform, at 1, of
 
-    prod (z + depths)^(-1/2) exp(b^2 / (4 (z + depths))).
+    prod (z + depths)^(-1/2).
 
 All its singularities lie on the negative axis. The contour is a hyperbola around them, through a
-point just right of the saddle. Each node z stands for a Gaussian with variances R / 2 and means
-b R / 2, where R = 1 / (z + depths), and a moment of x is an average of those Gaussians' moments.
+point just right of the saddle. Each node z stands for a Gaussian with variances R / 2, where
+R = 1 / (z + depths), and a moment of x is an average of those Gaussians' moments.
 Nothing is divided by a gap between eigenvalues, so ties need no care.
 
 In the formulas a complex number is a pair of reals, which vectorise.
 With r = 1 / (z0 + depth) at the hyperbola's vertex z0, and a node z0 + w, each coordinate adds
--log(1 + w r) / 2 + c (R - r) to the log of the integrand, where c = b^2 / 4.
+-log(1 + w r) / 2 to the log of the integrand.
 """
 
 import functools
@@ -43,36 +43,32 @@ from .spectrum import is_small
 
 
 class ResolventMoments(NamedTuple):
-    log: Tensor  # (...): log E[exp(b.x - sum(depths x^2))] under the uniform distribution
+    log: Tensor  # (...): log E[exp(-sum(depths x^2))] under the uniform distribution
     first: Tensor  # (..., n): the average of R over the nodes
     second: Tensor  # (..., n, n): that of R R'
 
 
-def resolvent_moments(depths: Tensor, b: Tensor | None = None) -> ResolventMoments:
+def resolvent_moments(depths: Tensor) -> ResolventMoments:
     """For float64 `depths` (..., n), the least of which is 0."""
-    log, first, second = contour_moments(depths, _pulls(depths, b))
+    log, first, second = contour_moments(depths)
     return ResolventMoments(log + log_constant(depths.shape[-1] / 2), first, second)
 
 
-def shares_and_resolvents(depths: Tensor, b: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def shares_and_resolvents(depths: Tensor) -> tuple[Tensor, Tensor]:
     """Complex tensors (..., NODES) and (..., n, NODES). An average is Re sum(shares values)."""
-    nodes = contour(depths, _pulls(depths, b))
+    nodes = contour(depths)
     return nodes.shares, nodes.resolvents
-
-
-def _pulls(depths: Tensor, b: Tensor | None) -> Tensor:
-    """c = b^2 / 4."""
-    return torch.zeros_like(depths) if b is None else b * b / 4
 
 
 # These were tuned against series in 34 digits. They hold 5e-13 for up to 400,000 coordinates.
 NODES = 32  # in the upper half plane; the others are their conjugates
-_STEP = 0.078  # of the trapezoid rule, in the hyperbola's parameter
-_SLOPE = 0.62  # of the asymptotes, from the vertical
-_WIDTH = 5.4  # in standard deviations of the integrand at the saddle
-_REPULSION = 3.6  # a further pole of this order at 0 moves the saddle clear of the singularities
+STEP = 0.078  # of the trapezoid rule, in the hyperbola's parameter
+SLOPE = 0.62  # of the asymptotes, from the vertical
+WIDTH = 5.4  # in standard deviations of the integrand at the saddle
+REPULSION = 3.6  # a further pole of this order at 0 moves the saddle clear of the singularities
 
-MOST_STEPS = 30  # The vertex takes 12 at the edge of the range, where a Kent density splits in two.
+LEAST_VERTEX = REPULSION + 0.5  # There the top coordinate and that pole alone give a slope of 1.
+MOST_STEPS = 30
 
 MOST_TAIL_SIZE = 256  # for the kernel, whose product of this many factors stays below 1e120
 
@@ -83,9 +79,9 @@ _ROOT_PI = math.sqrt(math.pi)
 
 def _hyperbola() -> Table:
     """For each node, its place at unit width, and its weight in the integral of dz / (2 pi i)."""
-    u = _STEP * (np.arange(NODES) + 0.5)
-    weights = _STEP / math.pi * np.stack([np.cosh(u), _SLOPE * np.sinh(u)])
-    return Table(np.stack([_SLOPE * (1 - np.cosh(u)), np.sinh(u), *weights], -1).flat)
+    u = STEP * (np.arange(NODES) + 0.5)
+    weights = STEP / math.pi * np.stack([np.cosh(u), SLOPE * np.sinh(u)])
+    return Table(np.stack([SLOPE * (1 - np.cosh(u)), np.sinh(u), *weights], -1).flat)
 
 
 def _weideman() -> Table:
@@ -111,31 +107,25 @@ def times(a: Real, b: Real, c: Real, d: Real) -> tuple[Real, Real]:
     return a * c - b * d, a * d + b * c
 
 
-def least_vertex(depth: Real, c: Real) -> Real:
-    """No coordinate's part of the slope exceeds 1 at the vertex, which bounds it from below."""
-    bound = 0.25 + sqrt(0.0625 + c) - depth
-    return where(bound > _REPULSION + 0.5, bound, _REPULSION + 0.5)
-
-
-def slope_and_bend(z: Real, depth: Real, c: Real) -> tuple[Real, Real]:
+def slope_and_bend(z: Real, depth: Real) -> tuple[Real, Real]:
     """A coordinate's part in minus the first, and in the second, derivative of the log."""
     r = 1 / (z + depth)
-    return r * (0.5 + c * r), r * r * (0.5 + 2 * c * r)
+    return 0.5 * r, 0.5 * r * r
 
 
 def vertex_step(z: Real, slope: Real, bend: Real) -> tuple[Real, Real, Real]:
     """Newton's step to a slope of 1, whether it is small enough to ignore, and the width at z."""
-    slope, bend = slope + _REPULSION / z, bend + _REPULSION / (z * z)
+    slope, bend = slope + REPULSION / z, bend + REPULSION / (z * z)
     step = 2 * slope * (sqrt(slope) - 1) / bend  # on slope^(-1/2), which is concave
     deviation = 1 / sqrt(bend)
-    return step, step < 0.003 * deviation, _WIDTH * deviation
+    return step, step < 0.003 * deviation, WIDTH * deviation
 
 
-def log_at_vertex(z: Real, depth: Real, c: Real, half_dim: Real) -> Real:
+def log_at_vertex(z: Real, depth: Real, half_dim: Real) -> Real:
     """A coordinate's part in the log of the integrand, over that of the uniform distribution."""
     ratio = (z + depth) / half_dim
     logarithm = where(ratio < 0.5, log(ratio), log1p((z - half_dim + depth) / half_dim))
-    return c / (z + depth) - 0.5 * logarithm
+    return -0.5 * logarithm
 
 
 def square_root(real: Real, imag: Real) -> tuple[Real, Real, Real]:
@@ -165,22 +155,19 @@ def log_factor(real: Real, imag: Real) -> tuple[Real, Real]:
     return 0.25 * log1p((real + 2) * real + imag * imag), 0.5 * angle
 
 
-def integrand(
-    w_re: Real, w_im: Real, log_re: Real, log_im: Real, pull: Real, bend_re: Real, bend_im: Real
-) -> tuple[Real, Real]:
-    """The integrand over its value at the vertex.
+def integrand(w_re: Real, w_im: Real, log_re: Real, log_im: Real) -> tuple[Real, Real]:
+    """The integrand over its value at the vertex, from the sum of the coordinates' `log_factor`."""
+    size, (cosine, sine) = exp(w_re - log_re), unit_complex(w_im - log_im)
+    return size * cosine, size * sine
 
-    The arguments are sums over the coordinates: of log(1 + w r) / 2, of c r^2, and of c r^2 R.
-    Writing c (R - r) as w c r^2 (w R - 1) lets its large linear part cancel against w exactly.
-    """
-    real, imag = times(w_re, w_im, bend_re, bend_im)
-    real, imag = times(w_re, w_im, real + (1 - pull), imag)
-    size, phase = exp(real - log_re), imag - log_im
+
+def unit_complex(phase: Real) -> tuple[Real, Real]:
+    """exp(i phase)."""
     turns = nearest_power_of_two(phase * (0.5 / math.pi))[1]
     sine, cosine = sin_cos(0.25 * (phase - turns * (2 * math.pi)))
     for _ in range(2):
         sine, cosine = 2 * sine * cosine, 1 - 2 * sine * sine
-    return size * cosine, size * sine
+    return cosine, sine
 
 
 def tail_integral(z_re: Real, z_im: Real, x: Real, weideman: Table) -> tuple[Real, Real]:
@@ -213,30 +200,29 @@ class Contour(NamedTuple):
     at_vertex: Tensor  # (..., n, 1): the resolvents r
 
 
-def contour(depths: Tensor, c: Tensor) -> Contour:
-    depths, c = depths[..., None], c[..., None]
+def contour(depths: Tensor) -> Contour:
+    depths = depths[..., None]
     total = lambda parts: [part.sum(-2, keepdim=True) for part in parts]
-    step = lambda z: vertex_step(z, *total(slope_and_bend(z, depths, c)))
-    start = least_vertex(depths, c).amax(-2, keepdim=True)
+    step = lambda z: vertex_step(z, *total(slope_and_bend(z, depths)))
+    start = torch.full_like(depths[..., :1, :], LEAST_VERTEX)
     z = find_root(lambda z: step(z)[:2], start, MOST_STEPS)
     r, width = 1 / (z + depths), step(z)[2]
 
     w_re, w_im, *weights = (width * column for column in HYPERBOLA.on(z.device).view(NODES, 4).T)
     ratio = w_re * r, w_im * r
     (real, imag), logs = resolvent(*ratio, r), log_factor(*ratio)
-    pull = c * r * r
-    values = integrand(w_re, w_im, *total([*logs, pull, pull * real, pull * imag]))
+    values = integrand(w_re, w_im, *total(logs))
     terms = torch.complex(*times(*values, *weights))[..., 0, :]
     mass, half_dim = terms.real.sum(-1, keepdim=True), depths.shape[-2] / 2
-    log = z - half_dim + log_at_vertex(z, depths, c, half_dim).sum(-2, keepdim=True)
+    log = z - half_dim + log_at_vertex(z, depths, half_dim).sum(-2, keepdim=True)
     nodes = torch.complex(z + w_re, w_im)[..., 0, :]
     log, resolvents = (log[..., 0] + mass.log())[..., 0], torch.complex(real, imag)
     return Contour(log, nodes, terms * (1 / mass), resolvents, r)
 
 
 @with_kernels("numba", when=is_small)
-def contour_moments(depths: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    log, _, shares, resolvents, r = contour(depths, c)
+def contour_moments(depths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    log, _, shares, resolvents, r = contour(depths)
     deviations = resolvents - r  # Where R hardly varies, these sum without rounding.
     weighted = deviations * shares[..., None, :]
     shift, centred = weighted.sum(-1, keepdim=True).real, (weighted @ deviations.mT).real
@@ -249,7 +235,7 @@ def tail_moments(depths: Tensor, x: Tensor) -> Tensor:
 
     The contour is that of all the depths but the last. K is `tail_integral` at z plus that one.
     """
-    _, nodes, shares, resolvents, _ = contour(depths[..., :-1], torch.zeros_like(depths[..., :-1]))
+    _, nodes, shares, resolvents, _ = contour(depths[..., :-1])
     last = nodes + depths[..., -1:]
     tails = tail_integral(last.real, last.imag, x[..., None], WEIDEMAN)
     weights = torch.stack([shares, shares * torch.complex(*tails)], -2)

@@ -10,12 +10,12 @@ from .._backends.numba.memory import BLOCK, Pointer, advance, stack
 from .._backends.primitives import Real, any_true, log, where
 from .contour import (
     HYPERBOLA,
+    LEAST_VERTEX,
     MOST_STEPS,
     MOST_TAIL_SIZE,
     NODES,
     WEIDEMAN,
     integrand,
-    least_vertex,
     log_at_vertex,
     product_mean,
     resolvent,
@@ -30,16 +30,15 @@ from .spectrum_numba import BLOCKS, get, launch_rows, put, read_group, write_gro
 _TAIL_BLOCKS = 3 * MOST_TAIL_SIZE * LANES // BLOCK
 
 
-def contour_moments(depths: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def contour_moments(depths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     n = depths.shape[-1]
-    rows = torch.cat(torch.broadcast_tensors(depths, c), -1)
-    out = launch_rows(_resolvent_moments, 130 * n, rows, 1 + n + n * n, (n, HYPERBOLA))
+    out = launch_rows(_resolvent_moments, 130 * n, depths, 1 + n + n * n, (n, HYPERBOLA))
     return out[..., 0], out[..., 1 : n + 1], out[..., n + 1 :].unflatten(-1, (n, n))
 
 
 def tail_moments(depths: Tensor, x: Tensor) -> Tensor:
     n = depths.shape[-1]
-    rows = torch.cat([depths, torch.zeros_like(depths), x[..., None]], -1)
+    rows = torch.cat([depths, x[..., None]], -1)
     out = launch_rows(_tail_moments, 250 * n, rows, 2 * n + 4, (n, HYPERBOLA, WEIDEMAN))
     return out.unflatten(-1, (2, n + 2))
 
@@ -47,23 +46,20 @@ def tail_moments(depths: Tensor, x: Tensor) -> Tensor:
 def _vertex(given: Pointer, n: int, used: int) -> tuple[Real, Real]:
     """The vertex and the width of the contour of the first `used` of n coordinates.
 
-    `given` holds the depths and then c, and gets r after them.
+    `given` holds the depths, and gets r after them.
     """
-    z = width = 0 * get(given, 0)
-    for i in range(used):
-        bound = least_vertex(get(given, i), get(given, n + i))
-        z = where(bound > z, bound, z)
+    z = width = 0 * get(given, 0) + LEAST_VERTEX
     for _ in range(MOST_STEPS):
         slope = bend = 0 * z
         for i in range(used):
-            one, two = slope_and_bend(z, get(given, i), get(given, n + i))
+            one, two = slope_and_bend(z, get(given, i))
             slope, bend = slope + one, bend + two
         step, is_settled, width = vertex_step(z, slope, bend)
         if not any_true(~is_settled):
             break
         z = where(is_settled, z, z + step)
     for i in range(n):
-        put(given, 2 * n + i, 1 / (z + get(given, i)))
+        put(given, n + i, 1 / (z + get(given, i)))
     return z, width
 
 
@@ -76,10 +72,10 @@ def _node(
     root changes sign whenever the product comes round to the upper half plane again.
     """
     w_re, w_im = width * node[0], width * node[1]
-    pull = bend_re = bend_im = product_im = 0 * width
+    product_im = 0 * width
     product_re = sign = 1 + product_im
     for i in range(n):
-        r = get(given, 2 * n + i)
+        r = get(given, n + i)
         real, imag = w_re * r, w_im * r
         if i < used:
             was_below = product_im < 0
@@ -88,9 +84,7 @@ def _node(
         real, imag = resolvent(real, imag, r)
         put(resolvents, 2 * i, real)
         put(resolvents, 2 * i + 1, imag)
-        part = get(given, n + i) * r * r
-        pull, bend_re, bend_im = pull + part, bend_re + part * real, bend_im + part * imag
-    real, imag = integrand(w_re, w_im, 0.0, 0.0, pull, bend_re, bend_im)
+    real, imag = integrand(w_re, w_im, 0.0, 0.0)
     root_re, root_im, size = square_root(product_re, product_im)
     real, imag = times(real, imag, root_re, -root_im)
     scale = sign * width / size
@@ -121,7 +115,7 @@ def _resolvent_moments(
     )
     half_dim = n / 2
     for group in range(start, stop):
-        read_group(given, source, 2 * n, rows, group)
+        read_group(given, source, n, rows, group)
         z, width = _vertex(given, n, n)
         mass = 0 * z
         for i in range(1 + n + n * n):
@@ -130,23 +124,23 @@ def _resolvent_moments(
             real, imag = _node(resolvents, given, n, n, width, advance(hyperbola, 4 * j))
             mass += real
             for i in range(n):  # As in `contour.contour_moments`.
-                put(resolvents, 2 * i, get(resolvents, 2 * i) - get(given, 2 * n + i))
+                put(resolvents, 2 * i, get(resolvents, 2 * i) - get(given, n + i))
             _add(sums, 1, real, imag, resolvents, n)
             for i in range(n):
                 weighted = times(real, imag, get(resolvents, 2 * i), get(resolvents, 2 * i + 1))
                 _add(sums, 1 + n + i * n, weighted[0], weighted[1], resolvents, i + 1)
         _divide(sums, 1 + n + n * n, mass)
         for i in range(n - 1, -1, -1):
-            r, shift = get(given, 2 * n + i), get(sums, 1 + i)
+            r, shift = get(given, n + i), get(sums, 1 + i)
             for j in range(i + 1):
-                centred, other = get(sums, 1 + n + i * n + j), get(given, 2 * n + j)
+                centred, other = get(sums, 1 + n + i * n + j), get(given, n + j)
                 second = product_mean(centred, r, shift, other, get(sums, 1 + j))
                 put(sums, 1 + n + i * n + j, second)
                 put(sums, 1 + n + j * n + i, second)
             put(sums, 1 + i, r + shift)
         total = z - half_dim
         for i in range(n):
-            total += log_at_vertex(z, get(given, i), get(given, n + i), half_dim)
+            total += log_at_vertex(z, get(given, i), half_dim)
         put(sums, 0, total + log(mass))
         write_group(out, sums, 1 + n + n * n, rows, group)
     return 0
@@ -169,8 +163,8 @@ def _tail_moments(
         stack(np.float64, _TAIL_BLOCKS),
     )
     for group in range(start, stop):
-        read_group(given, source, 2 * n + 1, rows, group)
-        x = get(given, 2 * n)
+        read_group(given, source, n + 1, rows, group)
+        x = get(given, n)
         z, width = _vertex(given, n, n - 1)
         for i in range(2 * n + 4):
             put(sums, i, 0 * z)

@@ -1,187 +1,339 @@
-"""Exact samples of exp(k x_1 + ovalness (x_2^2 - x_3^2)), with an unbiased pathwise gradient.
+"""Exact samples of exp(k x_1 + b (x_2^2 - x_3^2)), with an unbiased pathwise gradient.
 
-The last axis of `parameters` holds the concentration, which is not negative, and the ovalness.
+The formulas take b >= 0, and a negative one swaps the last two coordinates.
 
-Lambert's equal-area map sends x to (u, v) = 2 sin(theta / 2) (cos(phi), sin(phi)), and the
-hemisphere x_1 >= 0 to the disc u^2 + v^2 <= 2. There the density is a product (Kent and Hamelryck
-2005): with beta = |ovalness|,
+Lambert's equal-area map sends x to (u, v) = 2 sin(theta / 2) (cos(phi), sin(phi)), in the disc
+u^2 + v^2 <= 4. There the density is a product (Kent and Hamelryck 2005):
 
-    exp(-(k / 2 - beta) u^2 - beta u^4 / 4) exp(-(k / 2 + beta) v^2 + beta v^4 / 4).
+    exp(-(k / 2 - b) u^2 - b u^4 / 4) exp(-(k / 2 + b) v^2 + b v^4 / 4).
 
-Each factor lies under a Gaussian. A fair coin then mirrors the point into the other hemisphere,
-where the density is lower by exp(-2 k |x_1|).
+Each factor lies under a Gaussian. Where b is large beside k, that of v is close only on the
+hemisphere x_1 >= 0. A fair coin then mirrors the point into the other one, where the density is
+lower by exp(-2 k |x_1|).
 
-The gradient is by implicit reparameterisation.
-The polar angle keeps its quantile under the density sin(theta) exp(k cos(theta)) I0(ovalness
-sin^2(theta)). Given that angle, the other two coordinates are a Bingham sample on a circle.
+The gradient is by implicit reparameterisation. The versine w = 1 - x_1 keeps its quantile under the
+density exp(-k w) I0(a), with a = b sin^2(theta). Given w, the azimuth keeps its own under
+exp(-2 a sin^2(phi)).
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .._backends.tables import gauss_legendre
-from .._core.gradients import forbid_derivative
+from .._backends.choice import with_kernels
+from .._backends.elementwise import Elementwise
+from .._backends.primitives import (
+    Real,
+    absolute,
+    add_nodes,
+    any_true,
+    clamp,
+    exp,
+    log,
+    node_and_weight,
+    node_count,
+    sqrt,
+    where,
+)
+from .._backends.tables import Series, Table, gauss_legendre
+from .._core.gradients import forbid_derivative, fused_scale_gradient
 from .._core.numerics import first_accepted, parameter_index, seeded_generator
-from .._core.op import Gradients, Needs, Op, Scalars, Vectors
-from .._tensors.chunks import in_chunks
-from .._tensors.precision import constant, in_float64
+from .._core.op import Gradients, Needs, Op, Scalars, Vectors, scale_gradient
+from .._tensors.chunks import chunks
+from .._tensors.precision import float64_device, in_float64, to_widest, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
-from . import kent
-from .bingham_sample import along_depths
-from .kent import check_parameters
+from .._tensors.torch_internals import has_values
+from .contour import unit_complex
+from .kent import empty_table, evaluate, gaussian, in_double, nan_if_invalid
 
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in the concentration or the ovalness"
 
 
-class SampleKent(Op, name="sample_kent_SampleKent"):
-    """A unit vector for each entry of `rows`, which gives only its shape."""
+class SampleKent(Op, name="SampleKent"):
+    """A unit vector in the widest dtype for each entry of `rows`, which gives only its shape."""
 
-    parameters: Vectors
+    k: Scalars
+    b: Scalars
     rows: Scalars
     seed: Scalars
-    waits = keeps_result = True
+    generator: Generator | None
+    keeps_result = True
 
     def forward(self) -> Tensor:
-        draw = partial(_draw, self.rows.shape, seeded_generator(self.seed))
-        return in_float64(draw, self.parameters)
+        return draw_points(self.k, self.b, self.rows.shape, self.seed, self.generator)
 
     def fake(self) -> Tensor:
-        return self.empty(3)
+        return self.empty(3, dtype=widest_dtype(self.k.device))
 
     def pullback(self, grad: Tensor, needs: Needs, x: Tensor) -> Gradients:
-        jacobian = Velocity.apply(stop_gradient(self.parameters), stop_gradient(x))
-        gradient = (jacobian * grad[..., None, :]).sum(-1)
-        return (forbid_derivative(gradient, self.parameters, _NO_SECOND_DERIVATIVE),)
+        jacobian = Velocity.apply(*map(stop_gradient, (self.k, self.b, x))).unflatten(-1, (2, 3))
+        gradient = scale_gradient(grad.unsqueeze(-2), jacobian).sum(-1)
+        either = (self.k + self.b).unsqueeze(-1)
+        return forbid_derivative(gradient, either, _NO_SECOND_DERIVATIVE).unbind(-1)
+
+    def fused_pullback(self, grad: Tensor, needs: Needs, x: Tensor) -> Gradients:
+        jacobian = Velocity.apply(self.k, self.b, x).unflatten(-1, (2, 3))
+        return fused_scale_gradient(grad.unsqueeze(-2), jacobian).sum(-1).unbind(-1)
 
 
-class Velocity(Op, name="sample_kent_Velocity"):
-    """dx / d parameters, of shape (..., 2, 3)."""
+class Velocity(Op, name="KentVelocity"):
+    """dx / dk and then dx / db, of shape (..., 6)."""
 
-    parameters: Vectors
+    k: Scalars
+    b: Scalars
     x: Vectors
-    waits = True
 
     def forward(self) -> Tensor:
-        return in_float64(along_parameters, self.parameters, self.x)
+        return in_double(along_parameters, self.k, self.b, self.x)
 
     def fake(self) -> Tensor:
-        return self.empty(2, 3)
+        return empty_table(self.k, self.batch_shape(), 6)
 
 
-_RADIUS = math.sqrt(2)
-_FLAT = 1e-30  # A Gaussian of this precision is uniform on the disc, and can still be divided by.
+MOST_PROPOSALS = 200  # At least 17% pass, so all fail less than once in 2^53.
 
 
-def _draw(shape: torch.Size, generator: Generator, parameters: Tensor) -> Tensor:
-    """At least 19% of proposals pass."""
-    check_parameters(parameters)
-    k, ovalness = parameters.reshape(-1, 2).unbind(-1)
-    beta = ovalness.abs()
-    table = torch.stack([k, ovalness, *_envelope(k, beta)], -1)
+class Envelope(NamedTuple):
+    """A Gaussian in (u, v) above the density, which peaks at 1, or else the uniform law."""
 
-    def propose(index: Tensor) -> tuple[Tensor, Tensor]:
-        k, ovalness, centre, precision, height = table[index].unbind(-1)
-        beta, uniform = ovalness.abs(), k.new_empty(6, len(k)).uniform_(generator=generator)
-        u = _truncated_normal(centre, precision, uniform[0])
-        v = _truncated_normal(0.0, k + beta + _FLAT, uniform[1])
-        signs = torch.where(uniform[3:] < 0.5, 1.0, -1.0)
-        cosine = 1 - (u * u + v * v) / 2
-        log_ratio = _log_factor(u, k, beta) + precision / 2 * (u - centre) ** 2 - height
-        log_ratio += beta / 4 * v * v * (v * v - 2) + (signs[0] - 1) * k * cosine
-        kept = ((uniform[2].log() < log_ratio) & (cosine >= 0)).nonzero()[:, 0]
-        scale = ((1 + cosine) / 2).sqrt()
-        x = major_first((signs * torch.stack([cosine, scale * u, scale * v])).T, ovalness)
-        return x[kept], kept
-
-    index = parameter_index(parameters.shape[:-1], shape, parameters.device)
-    return first_accepted(propose, index, k.new_empty(len(index), 3), entries=6).view(*shape, 3)
+    k: Real
+    b: Real
+    mode: Real  # its u^2
+    centre: Real
+    u_deviation: Real
+    v_deviation: Real
+    height: Real  # its log
+    is_flat: Real
+    mirrors: Real
 
 
-def _log_factor(u: Tensor, k: Tensor, beta: Tensor) -> Tensor:
-    return (beta - k / 2 - beta / 4 * u * u) * u * u
-
-
-def _envelope(k: Tensor, beta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The centre, precision and log-height of a Gaussian above the factor in u, for u >= 0."""
+def envelope(k: Real, b: Real) -> Envelope:
+    k, size = nan_if_invalid(k, b), absolute(b)
+    linear = 0.5 * k - size
+    mode = where(linear < 0, -2 * linear / size, 0.0)
     # Around 0: the tangent of -u^4 at the u^2 that equals the resulting variance.
-    linear = k / 2 - beta
-    root = torch.hypot(linear, beta.sqrt())
-    precision = torch.where(linear < 0, beta / (root - linear), root + linear) + _FLAT
-    # Around a mode at m: (u^2 - m^2)^2 >= m^2 (u - m)^2.
-    mode = (-2 * linear / beta).sqrt()
-    is_apart = -linear > beta.sqrt()  # The mode is e times as high as the saddle, or more.
-    return (
-        mode.where(is_apart, 0),
-        torch.where(is_apart, -linear, precision),
-        torch.where(is_apart, _log_factor(mode, k, beta), beta / 4 / precision**2),
+    root = sqrt(linear * linear + size)
+    along = where(linear < 0, size / (root - linear), root + linear)
+    height = 0.25 * size * (1 / (along * along) - mode * mode)
+    # Around a mode at m that is e times as high as the saddle: (u^2 - m^2)^2 >= m^2 (u - m)^2.
+    is_apart = -linear > sqrt(size)
+    along, height = where(is_apart, -linear, along), where(is_apart, 0.0, height)
+    mirrors = 3 * k < size
+    across = where(mirrors, k + size, k)
+    mass = exp(height) / sqrt(along * across)  # over 2 pi, for each sign of u and hemisphere
+    mass = where(is_apart, 2 * mass, mass)
+    is_tight = where(mirrors, 2 * mass, mass) < 2
+    return Envelope(
+        k,
+        b,
+        mode,
+        where(is_tight & is_apart, sqrt(mode), 0.0),
+        where(is_tight, 1 / sqrt(along), 0 * k + 1),
+        where(is_tight, 1 / sqrt(across), 0 * k + 1),
+        where(is_tight, height, 0.0),
+        ~is_tight,
+        is_tight & mirrors,
     )
 
 
-def _truncated_normal(centre: Tensor | float, precision: Tensor, uniform: Tensor) -> Tensor:
-    """Between 0 and the disc's radius."""
-    scale = (precision / 2).sqrt()
-    level = torch.lerp((-centre * scale).erf(), ((_RADIUS - centre) * scale).erf(), uniform)
-    return centre + level.erfinv() / scale
+def propose(e: Envelope, radial: Real, angular: Real, level: Real) -> Any:
+    """From three values in (0, 1], a point and whether it is rejected. One that is NaN is not."""
+    negates = angular > 0.5
+    angular = where(negates, 2 * angular - 1, 2 * angular)
+    flips = e.mirrors & (angular > 0.5)
+    cosine, sine = unit_complex(angular * (4 * math.pi))
+    square = where(e.is_flat, 4 * radial, -2 * log(radial))
+    radius = sqrt(square)
+    u, v = e.centre + e.u_deviation * radius * cosine, e.v_deviation * radius * sine
+
+    size, half, u2, v2 = absolute(e.b), 0.5 * e.k, u * u, v * v
+    x1 = 1 - 0.5 * (u2 + v2)
+    depth = where(half > size, half - size, 0.0) * u2 + 0.25 * size * (u2 - e.mode) * (u2 - e.mode)
+    depth += v2 * (half + size - 0.25 * size * v2) + where(flips, 2 * e.k * x1, 0.0)
+    log_ratio = where(e.is_flat, 0.0, 0.5 * square - e.height) - depth
+    is_outside = (x1 < -1) | (e.mirrors & (x1 < 0)) | ((e.centre > 0) & (u < 0))
+    scale = sqrt(0.5 + 0.5 * x1)
+    x2, x3 = scale * where(negates, -u, u), scale * v
+    swaps, is_rejected = e.b < 0, is_outside | (log(level) > log_ratio)
+    return where(flips, -x1, x1), where(swaps, x3, x2), where(swaps, x2, x3), is_rejected
 
 
-def major_first(x: Tensor, ovalness: Tensor) -> Tensor:
-    """Swap the last two coordinates where the ovalness is negative."""
-    return x.where(ovalness[..., None] >= 0, x.flip(-1).roll(1, -1))
+uniforms_for: Any = None  # Each kernel binds this to its back end's random numbers.
 
 
-# These hold 2e-11, also for bimodal densities and parameters of 1e6.
-_NODES = 64
-_REACH = 45  # standard deviations of cos(theta)
-_RULE = gauss_legendre(_NODES)
+def first_point(k: Real, b: Real, seed: Any, row: Any) -> Any:
+    """The first proposal that is accepted, or NaN."""
+    e = envelope(k, b)
+    x1, x2, x3, made = k * math.nan, k * math.nan, k * math.nan, 0
+    is_pending = e.k >= 0
+    while (made < MOST_PROPOSALS) & any_true(is_pending):
+        radial, angular, level = uniforms_for(seed, row, made, k)
+        y1, y2, y3, is_rejected = propose(e, radial, angular, level)
+        is_new = is_pending & ~is_rejected
+        x1, x2, x3 = where(is_new, y1, x1), where(is_new, y2, x2), where(is_new, y3, x3)
+        is_pending, made = is_pending & is_rejected, made + 1
+    return x1, x2, x3
 
 
-def along_parameters(parameters: Tensor, x: Tensor) -> Tensor:
-    """dx / d(k, ovalness), of shape (..., 2, 3)."""
-    ovalness, sizes = parameters[..., 1], parameters.abs()
-    natural, along_k = kent.as_natural(sizes), kent.as_natural(constant([1, 0], x))
-    mean = in_chunks(kent.moments, 32 * _NODES, 2, natural)[1]
-    variance = in_chunks(kent.covariance, 32 * _NODES, 2, natural, along_k)[..., 0, 0]
-    moments = torch.stack([mean[..., 0, 0], variance.sqrt(), mean[..., 1, 1] - mean[..., 1, 2]], -1)
-    velocity = in_chunks(_velocity, 16 * _NODES, 1, sizes, moments, major_first(x, ovalness))
-    velocity[..., 1, :] *= torch.where(ovalness >= 0, 1, -1)[..., None]
-    return major_first(velocity, ovalness[..., None])
+@with_kernels("numba", "triton")
+def draw_points(
+    k: Tensor, b: Tensor, shape: torch.Size, seed: Tensor, generator: Generator | None
+) -> Tensor:
+    k, b = torch.broadcast_tensors(to_widest(k.detach()), to_widest(b.detach()))
+    if float64_device(k).type == "cpu" and has_values(k):
+        return in_float64(partial(_with_retries, shape, seeded_generator(seed)), k, b)
+    # Looking at the failures would mean a wait, so all proposals are made at once.
+    parts, out = envelope(k, b), k.new_empty((*shape, 3))
+    for chunk in chunks(shape, 160 * MOST_PROPOSALS, k):
+        some = [part.expand(shape)[chunk] for part in parts]
+        x, is_rejected = _proposals(some, (MOST_PROPOSALS, *some[0].shape), generator)
+        first = is_rejected.to(torch.uint8).argmin(0, keepdim=True)[..., None]
+        x = x.masked_fill(is_rejected[..., None], math.nan)
+        out[chunk] = x.gather(0, first.expand(*first.shape[:-1], 3))[0]
+    return out
 
 
-def _velocity(parameters: Tensor, moments: Tensor, x: Tensor) -> Tensor:
-    """For an ovalness of 0 or more. `moments` holds E[x_1], its deviation and E[x_2^2 - x_3^2]."""
-    beta, cosine = parameters[..., 1:], x[..., :1]
-    sine = x[..., 1:].norm(dim=-1, keepdim=True).clamp(min=1e-100)
-    azimuth = x[..., 1:] / sine
-    polar = _polar_velocity(parameters, moments, sine.atan2(cosine))
-    meridian = torch.cat([-sine, cosine * azimuth], -1)
-    velocity = polar[..., None] * meridian[..., None, :]
+def _with_retries(shape: torch.Size, generator: Generator, k: Tensor, b: Tensor) -> Tensor:
+    parts = envelope(k.flatten(), b.flatten())
 
-    # The circle's depth is 2 beta sin^2(theta), which changes with the angle as well.
-    depth_change = 4 * beta * sine * cosine * polar
-    depth_change[..., 1:] += 2 * sine**2
-    turn = along_depths(torch.cat([0 * sine, 2 * beta * sine**2], -1), azimuth)[..., 1]
-    velocity[..., 1:] += depth_change[..., None] * (sine * turn)[..., None, :]
-    return velocity
+    def accepted(index: Tensor) -> tuple[Tensor, Tensor]:
+        x, is_rejected = _proposals([part[index] for part in parts], index.shape, generator)
+        kept = (~is_rejected).nonzero()[:, 0]
+        return x[kept], kept
+
+    index = parameter_index(k.shape, shape, k.device)
+    return first_accepted(accepted, index, k.new_empty(len(index), 3), 6).view(*shape, 3)
 
 
-def _polar_velocity(parameters: Tensor, moments: Tensor, theta: Tensor) -> Tensor:
-    """The integral of the density's derivative from theta away from the bulk, over the density."""
-    (k, beta), (mean, deviation, oval) = parameters.split(1, -1), moments.split(1, -1)
-    versine = 2 * (theta / 2).sin() ** 2
-    last = versine + _REACH * deviation.copysign(versine - (1 - mean))
-    span = 2 * (last / 2).clamp(0, 1).sqrt().asin() - theta
-    u, weights = (constant(part, theta) for part in _RULE)
-    step = span * (u * u * (3 - 2 * u))  # This gathers nodes at both ends.
-    angle = theta + step
+def _proposals(
+    parts: list[Tensor], shape: Sequence[int], generator: Generator | None
+) -> tuple[Tensor, Tensor]:
+    uniforms = 1 - parts[0].new_empty((3, *shape)).uniform_(generator=generator)
+    *x, is_rejected = propose(Envelope(*parts), *uniforms)
+    return torch.stack(x, -1), is_rejected
 
-    argument, start = beta * angle.sin() ** 2, beta * theta.sin() ** 2
-    rise = 2 * (theta + step / 2).sin() * (step / 2).sin()  # of the versine, without cancelling
-    log_ratio = rise * (beta * (angle.cos() + theta.cos()) - k)
-    ratio = log_ratio.exp() * angle.sin() / (theta.sin() * torch.special.i0e(start))
-    ratio *= span * (weights * 6 * u * (1 - u))
-    even, odd = ratio * torch.special.i0e(argument), ratio * torch.special.i1e(argument)
-    by_k, by_beta = even * (1 - mean - versine - rise), odd * angle.sin() ** 2 - even * oval
-    return torch.stack([by_k.sum(-1), by_beta.sum(-1)], -1)
+
+_KNEE, _BESSEL_TERMS = 4.0, 32
+
+
+def _bessel_series(order: int) -> Series:
+    """In z = (a - knee) / (a + knee), of i0e(a) or of i0e(a) - i1e(a), without its decay."""
+
+    def values(z: Any) -> Any:
+        a = torch.from_numpy(_KNEE * (1 + z) / (1 - z))
+        bessel = torch.special.i0e(a) - order * torch.special.i1e(a)
+        return np.array((bessel * (a + _KNEE) ** (order + 0.5)).tolist())
+
+    chebyshev = np.polynomial.chebyshev
+    coefficients = chebyshev.cheb2poly(chebyshev.chebinterpolate(values, _BESSEL_TERMS - 1))
+    return Series(coefficients.tolist(), _BESSEL_TERMS)
+
+
+_even, _excess = _bessel_series(0), _bessel_series(1)
+
+
+def _bessels(a: Real) -> tuple[Real, Real]:
+    """i0e(a), and i0e(a) - i1e(a), which gives E[x_3^2] on a circle of latitude."""
+    inverse = 1 / (a + _KNEE)
+    z, decay = (a - _KNEE) * inverse, sqrt(inverse)
+    return decay * _even(z), decay * inverse * _excess(z)
+
+
+def _rule(count: int) -> Table:
+    """Gauss and Legendre's, with its nodes gathered at both ends."""
+    u, weights = map(np.array, gauss_legendre(count))
+    return Table([count, 0, *np.stack([u * u * (3 - 2 * u), weights * 6 * u * (1 - u)], -1).flat])
+
+
+_RULE = _rule(64)
+_DEPTH = 36  # An integral ends where the log-density has fallen by this much.
+
+
+def _versine_velocity(k: Real, b: Real, w: Real, offset: Real, squares: Real, nodes: Table) -> Any:
+    """dw / d(k, b) times i0e(a): the integral of the density's derivative, away from the bulk.
+
+    `offset` is E[u], and `squares` E[u^2 + 2 x_3^2]. The variable is h = sin(theta / 2).
+    """
+    c = gaussian(k, b).c
+    u, h = (1 - c) - w, sqrt(0.5 * w)
+    slope, is_outward = (k - 2 * b * c) - 2 * b * u, u < offset
+    fall = clamp(where(is_outward, slope, -slope), 0.0, math.inf)
+    reach = 2 * _DEPTH / (fall + sqrt(fall * fall + 4 * _DEPTH * b))
+    span = sqrt(0.5 * clamp(where(is_outward, w + reach, w - reach), 0.0, 2.0)) - h
+    by_k, by_squares, index = 0 * span, 0 * span, 0
+    while index < node_count(nodes):
+        node, weight = node_and_weight(nodes, index, span)
+        step = span * node
+        rise, half = 2 * step * (2 * h + step), h + step
+        s = 4 * half * half * (1 - half * half)
+        even, excess = _bessels(b * s)
+        share, u_node = weight * half * exp(-rise * (slope + b * rise)), u - rise
+        by_k, index = add_nodes(by_k, share * even * (u_node - offset)), index + 1
+        by_squares = add_nodes(
+            by_squares, share * (even * (u_node * u_node - squares) + s * excess)
+        )
+    return 4 * span * by_k, -4 * span * (by_squares + 2 * c * by_k)
+
+
+def _azimuth_velocity(a: Real, t: Real, mean: Real, nodes: Table) -> Real:
+    """dphi / da, as an integral over t = tan(phi / 2) in the first quadrant.
+
+    `mean` is that of 2 sin^2(phi).
+    """
+    sine = 2 * t / (1 + t * t)
+    last = clamp(sine * sine + 0.5 * _DEPTH / a, 0.0, 1.0)
+    span = sqrt(last) / (1 + sqrt(1 - last)) - t
+    total, index = 0 * span, 0
+    while index < node_count(nodes):
+        node, weight = node_and_weight(nodes, index, span)
+        t_node = t + span * node
+        scale = 2 / (1 + t_node * t_node)
+        square = t_node * scale * t_node * scale
+        share = weight * scale * exp(2 * a * (sine * sine - square))
+        total, index = add_nodes(total, share * (mean - 2 * square)), index + 1
+    return span * total
+
+
+def _velocity(entries: Any, nodes: Table) -> Any:
+    k, b, x1, swaps = entries[0], absolute(entries[1]), entries[2], entries[1] < 0
+    x2, x3 = where(swaps, entries[4], entries[3]), where(swaps, entries[3], entries[4])
+    squares = entries[6] + 2 * where(swaps, entries[7], entries[8])
+    square = x2 * x2 + x3 * x3
+    w = clamp(where(x1 > 0, square / (1 + x1), 1 - x1), 0.0, 2.0)
+    s = w * (2 - w) + 1e-37  # On the axis any azimuth will do.
+    even, excess = _bessels(b * s)
+    w_k, w_b = _versine_velocity(k, b, w, entries[5], squares, nodes)
+    w_k, w_b = w_k / even, w_b / even
+    t = absolute(x3) / (sqrt(square + 1e-37) + absolute(x2))
+    spin = _azimuth_velocity(b * s, t, excess / even, nodes)
+    spin = where(x2 * x3 < 0, -spin, spin)
+    by_k = _moved(x1, x2, x3, w_k, s, spin * 2 * b * x1 * w_k, swaps)
+    w_b, turn = where(swaps, -w_b, w_b), spin * (2 * b * x1 * w_b + s)
+    return by_k + _moved(x1, x2, x3, w_b, s, where(swaps, -turn, turn), swaps)
+
+
+def _moved(x1: Real, x2: Real, x3: Real, dw: Real, s: Real, turn: Real, swaps: Real) -> Any:
+    growth = x1 * dw / s
+    major, minor = growth * x2 - turn * x3, growth * x3 + turn * x2
+    return -dw, where(swaps, minor, major), where(swaps, major, minor)
+
+
+_VELOCITY = Elementwise(
+    _velocity,
+    (_RULE,),
+    torch.float64,
+    picks=range(6),
+    stacked=True,
+    columns=(None, None, range(3), range(4)),
+    packed=True,
+    cost=500,
+)
+
+
+def along_parameters(k: Tensor, b: Tensor, x: Tensor) -> Tensor:
+    return _VELOCITY(k, b, x, evaluate("u uu x2x2 x3x3", 0, k, b))[0]

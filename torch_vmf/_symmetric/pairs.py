@@ -16,6 +16,7 @@ from .._backends.primitives import Real, entry, where
 from .._backends.tables import Table
 from .._core.gradients import multiply, scaled
 from .._core.op import Gradients, Needs, Op, Scalars, Vectors, pullback_of
+from .._core.rows import Scale
 from .._tensors.geometry import direction_or_zero, dot
 from .._tensors.precision import not_negative, to_widest, widest_dtype
 from .families.common import LOG_AREA
@@ -281,6 +282,18 @@ def smooth_kl(kl: Tensor, mean: Tensor, q: Parameters) -> Tensor:
     """The same from the law's mean vector. It cancels for tight laws, but is smooth at zero."""
     product = dot(mean.nan_to_num(0, 0, 0), q.natural().nan_to_num(0, 0, 0))
     return not_negative(kl + q.term("log_partition") - product)
+
+
+def kl_from_moments(
+    loc: Tensor, kl: Tensor, cosine: Tensor, versine: Tensor, q: Parameters, dtype: torch.dtype
+) -> Tensor:
+    """Whichever of the two suits `q`, for a law whose mean lies along `loc`."""
+    polar = q.polar(SMOOTH_BELOW)
+    found = kl_to_vmf(loc, kl, cosine, versine, polar, dtype)
+    if isinstance(q, Polar):
+        return found
+    smooth = smooth_kl(kl, Scale.apply(loc, cosine, True), q)
+    return torch.where(polar.k < SMOOTH_BELOW, smooth, found)
 
 
 class Divergence(PairOp, name="divergence_Divergence"):

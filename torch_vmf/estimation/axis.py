@@ -1,6 +1,7 @@
 """The scatter matrix of weighted unit vectors, and the likeliest Watson distribution."""
 
 import math
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import torch
@@ -43,15 +44,19 @@ def weight_shares(
 
 
 def mean_and_scatter(
-    x: Points, weights: ArrayLike | None, checks: bool = True
+    x: Points,
+    weights: ArrayLike | None,
+    checks: bool = True,
+    change: Callable[[Tensor], Tensor] = lambda points: points,
 ) -> tuple[Tensor, Tensor]:
-    """E[x] and E[xx'] in the widest dtype, for points of shape (n, ..., d)."""
+    """E[x] and E[xx'] in the widest dtype, for points of shape (n, ..., d), after `change`."""
     shares = weight_shares(weights, x, 1, checks)
     shape = broadcast_shape(shares.shape[1:], x.shape[1:])
     mean = shares.new_full(shape, 0 if x.shape[0] else math.nan)
     scatter = mean[..., None].expand(*shape, shape[-1])
     for rows, chunk in chunks(x, scratch=shape.numel()):
         points, of_points = _directions(chunk, shares[rows], checks)
+        points = change(points)
         weighted = of_points * points
         mean = mean + weighted.sum(0)
         scatter = scatter + weighted.movedim(0, -1) @ points.movedim(0, -2)

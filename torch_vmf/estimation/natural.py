@@ -57,10 +57,6 @@ def check_spread(values: Tensor, cause: str) -> None:
     )
 
 
-def check_convergence(is_done: Tensor) -> None:
-    refuse(~is_done, f"x has too little spread to fit: no maximum after {MOST_STEPS} steps")
-
-
 def match_mean(
     moments: Callable[[Tensor], tuple[Tensor, Tensor]], target: Tensor, parameter: Tensor
 ) -> Tensor:
