@@ -72,7 +72,7 @@ def _iterations(x: np.ndarray | sparse.csr_array, count: int, window: float) -> 
 def _iteration(x: np.ndarray | sparse.csr_array, count: int) -> Callable[[], object]:
     data = prepare(read_shard(x, None, Ranks()))
     clusters = em.assign(data, data.x[:count].to_dense().double())
-    return lambda: em.expect(data, em.maximize(clusters, torch.zeros_like(clusters.mass)))
+    return lambda: em.expect(data, em.maximize(data, clusters, torch.zeros_like(clusters.mass)))
 
 
 def _fits(x: np.ndarray | sparse.csr_array, labels: np.ndarray) -> Iterator[Result]:

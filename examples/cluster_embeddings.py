@@ -3,7 +3,7 @@
 Prints each cluster's nearest texts, and saves a plot of the BIC and of the held-out likelihood. The
 held-out likelihood favours the number that predicts best, and the BIC often a smaller one. With no
 files it takes docstrings of Python's standard library. Texts are embedded with all-MiniLM-L6-v2,
-unless --tfidf is given.
+unless --tfidf is given. The clusters share one concentration, which finds topics far better.
 """
 
 import argparse
@@ -56,9 +56,12 @@ def number_points(x: Rows) -> np.ndarray:
     return np.unique(projections.round(9), return_inverse=True)[1]
 
 
-def attempt(x: Rows, count: int, points: np.ndarray) -> Trial:
+def attempt(x: Rows, count: int, points: np.ndarray, shared: bool) -> Trial:
     def fit(rows: Rows) -> tv.VonMisesFisherMixture:
-        return tv.VonMisesFisherMixture.fit(rows, count, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        return tv.VonMisesFisherMixture.fit(
+            rows, count, shared_concentration=shared, generator=generator
+        )
 
     mixture, held, score = fit(x), points % FOLDS == FOLDS - 1, np.nan
     if held.any():
@@ -67,7 +70,7 @@ def attempt(x: Rows, count: int, points: np.ndarray) -> Trial:
     return Trial(mixture, mixture.bic(x).item(), score)
 
 
-def choose(x: Rows, most: int) -> tuple[int, dict[int, Trial]]:
+def choose(x: Rows, most: int, shared: bool) -> tuple[int, dict[int, Trial]]:
     """The number of clusters with the smallest BIC, and every number that was tried."""
     points, trials = number_points(x), {}
     most = max(1, min(most, (points.max() + 1) // 3))  # Fewer points a cluster show no scatter.
@@ -75,7 +78,7 @@ def choose(x: Rows, most: int) -> tuple[int, dict[int, Trial]]:
     with tqdm(desc="Fitting", unit="mixture") as bar:
         while counts:
             for count in sorted(counts):
-                trials[count] = attempt(x, count, points)
+                trials[count] = attempt(x, count, points, shared)
                 bar.update()
             best = min(trials, key=lambda count: trials[count].bic)
             below = max((count for count in trials if count < best), default=best)
@@ -115,6 +118,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--texts", type=Path, help="UTF-8, one text a line: the rows' labels, or texts to embed"
     )
     parser.add_argument("--tfidf", action="store_true", help="weigh words, with no model")
+    parser.add_argument("--own-concentrations", action="store_true", help="one for each cluster")
     parser.add_argument("--clusters", type=int, help="show this many, in place of the BIC's choice")
     parser.add_argument("--max-clusters", type=int, default=45)
     parser.add_argument("--limit", type=int, help="use only this many rows, from the start")
@@ -126,8 +130,8 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--tfidf makes the vectors from texts, so it takes no .npy file")
 
     try:
-        x, labels = load(args)
-        best, trials = choose(x, args.max_clusters)
+        (x, labels), shared = load(args), not args.own_concentrations
+        best, trials = choose(x, args.max_clusters, shared)
         print(
             f"{x.shape[0]} vectors of {x.shape[1]} dimensions. Clusters chosen by the BIC: {best}"
         )
@@ -137,9 +141,8 @@ def main(arguments: list[str] | None = None) -> None:
         if args.max_clusters in (best, predictive):
             print(f"No more than {args.max_clusters} were tried: raise --max-clusters to try more.")
         shown = best if args.clusters is None else args.clusters
-        print_clusters(
-            (trials.get(shown) or attempt(x, shown, number_points(x))).mixture, x, labels
-        )
+        trial = trials.get(shown) or attempt(x, shown, number_points(x), shared)
+        print_clusters(trial.mixture, x, labels)
         save_plot(trials, best, args.output)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

@@ -25,7 +25,18 @@ def fits(x, weights, group=None):
     one = tv.VonMisesFisher.fit(x, weights, bias_corrected=True, group=group)
     law = tv.VonMisesFisherMixture.fit(x, 3, weights=weights, restarts=3, group=group)
     more = tv.VonMisesFisherMixture.fit(x, 3, init=law, group=group)
-    return one.loc, one.concentration, law.probs, law.loc, law.concentration, more.concentration
+    sky = tv.VonMisesFisherMixture.fit(
+        x, 2, weights=weights, background=True, restarts=1, group=group
+    )
+    mixtures = law.probs, law.loc, law.concentration, sky.probs, sky.concentration
+    axes = tv.fit_mixture(tv.Bingham, x, 3, weights=weights, restarts=1, group=group)
+    return (
+        one.loc,
+        one.concentration,
+        *mixtures,
+        axes.component_distribution.matrix,
+        more.concentration,
+    )
 
 
 def outcome(function):
@@ -70,7 +81,13 @@ def cases(rank):
     rounded = torch.cat([own, torch.nn.functional.normalize(rounded)])
     found["rounded copies"] = mixture(rounded if rank else own, 4, restarts=2).concentration
     few = tv.VonMisesFisher(-x[0], 2e6).sample((3,))
-    found["few tight"] = mixture(torch.cat([own, few]), 4, restarts=2).concentration
+    found["few tight"] = mixture(torch.cat([own, few]), 4, restarts=2).concentration, one(few)
+    sizes = torch.tensor([900, 300, 30, 12])  # The small clusters are on the last rank.
+    law = tv.VonMisesFisher(torch.eye(32)[:4].repeat_interleave(sizes, 0), 80.0)
+    unequal = law.sample(generator=torch.Generator().manual_seed(0)).tensor_split([5, 1000])[rank]
+    found["unequal"] = 1242 * mixture(unequal, 4, restarts=1).probs
+    wide = torch.nn.functional.pad(unequal, (40 * last, 200 - 40 * last))  # in other columns
+    found["wide"] = mixture(wide.to_sparse(), 5).probs * 1242
     tight = tv.VonMisesFisher(x[0], 1e13).sample((20,), torch.Generator().manual_seed(0))
     found["tight"] = tight, one(tight[rank::3], [1.0] * 6 if last else None)
     return found

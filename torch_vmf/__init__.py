@@ -15,6 +15,7 @@ from .matrix.fisher_so3 import MatrixFisherSO3
 from .matrix.uniform import StiefelUniform
 from .matrix.von_mises_fisher import MatrixVonMisesFisher
 from .mixture.distribution import VonMisesFisherMixture
+from .mixture.families import fit_mixture
 from .power_spherical import PowerSpherical
 from .saw import Saw
 from .spherical_cauchy import SphericalCauchy
@@ -39,6 +40,7 @@ __all__ = [
     "compare_means",
     "constraints",
     "dot_product_laws",
+    "fit_mixture",
     "log_expected_likelihood",
     "special",
     "summarize",

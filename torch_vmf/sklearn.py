@@ -38,23 +38,25 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
     direction: `fit`, `bic` and `aic` leave it out, its probabilities are `weights_`, and its
     log-density is that of the uniform distribution.
 
-    The model and its density are those of `torch_vmf.VonMisesFisherMixture`.
+    The model and its density are those of `torch_vmf.VonMisesFisherMixture`. Every method reads
+    it from `weights_`, `means_` and `concentrations_`, which may be assigned.
 
     Args:
         n_components: the number of clusters.
         shared_concentration: whether all clusters have one concentration.
         tol: EM stops when the mean log-density gains no more than this.
         max_iter: the limit on iterations, for each start.
-        n_init: how many starts to try; by default 10, or 50 for a small problem.
+        n_init: how many starts to search from; by default one.
+        means_init: directions (n_components, n_features) to start from, in place of random ones.
         random_state: the seed or `RandomState` of the starts, and of `sample`.
-        warm_start: whether another `fit` continues from the last.
+        warm_start: whether `fit` continues from the present clusters, and keeps their order.
         verbose: whether a fit that takes over three seconds shows a progress bar.
 
     Attributes:
-        weights_: the clusters' weights, of shape (n_components,), heaviest first.
+        weights_: the clusters' weights, of shape (n_components,). After random starts, the
+            heaviest comes first.
         means_: their mean directions, of shape (n_components, n_features).
         concentrations_: their concentrations, of shape (n_components,).
-        distribution_: the fitted `torch_vmf.VonMisesFisherMixture`.
         converged_: whether EM reached `tol`.
         n_iter_: how many iterations the best start took.
         lower_bound_: the mean log-density that it reached.
@@ -65,7 +67,7 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
         array([0, 0, 0, 0, 1, 1, 1])
     """
 
-    distribution_: mixture.VonMisesFisherMixture
+    _convergence: mixture.Convergence | None = None
 
     def __init__(
         self,
@@ -75,6 +77,7 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
         tol: float = 1e-9,
         max_iter: int = 1000,
         n_init: int | None = None,
+        means_init: Matrix = None,
         random_state: int | np.random.RandomState | None = None,
         warm_start: bool = False,
         verbose: int = 0,
@@ -84,9 +87,37 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
         self.tol = tol
         self.max_iter = max_iter
         self.n_init = n_init
+        self.means_init = means_init
         self.random_state = random_state
         self.warm_start = warm_start
         self.verbose = verbose
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"means_init": None} | state
+        if "distribution_" in state:  # Version 0.2.0 stored it beside the arrays.
+            state["_convergence"] = state.pop("distribution_").convergence
+        super().__setstate__(state)
+
+    @property
+    def distribution_(self) -> mixture.VonMisesFisherMixture:
+        """The `torch_vmf.VonMisesFisherMixture` of `weights_`, `means_` and `concentrations_`."""
+        check_is_fitted(self, ["weights_", "means_", "concentrations_"])
+        means = _as_directions(self.means_, "means_")
+        weights = _as_tensor(self.weights_, "weights_").to(means.dtype)
+        k = _as_tensor(self.concentrations_, "concentrations_").to(means.dtype)
+        if (weights < 0).any() or not weights.any():
+            raise ValueError("weights_ must not be negative, or all zero")
+        k = k[:1] if self.shared_concentration and (k == k[0]).all() else k
+        law = mixture.VonMisesFisherMixture(weights.log(), means, k, True)
+        law.convergence = self._convergence
+        return law
+
+    @distribution_.setter
+    def distribution_(self, law: mixture.VonMisesFisherMixture) -> None:
+        self.weights_, self.means_, self.concentrations_ = (
+            part.contiguous().numpy(force=True) for part in (law.probs, law.loc, law.concentration)
+        )
+        self._convergence = law.convergence
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -98,12 +129,14 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
         for name in ("n_components", "max_iter", *["n_init"] * (self.n_init is not None)):
             check_scalar(getattr(self, name), name, numbers.Integral, min_val=1)
         check_scalar(self.tol, "tol", numbers.Real, min_val=0)
-        init = getattr(self, "distribution_", None) if self.warm_start else None
+        init = self.distribution_ if self.warm_start and hasattr(self, "means_") else None
         x, kept = self._directions(
             X, reset=init is None, ensure_min_samples=2, ensure_min_features=2
         )
         if not kept.any():
             raise ValueError("X has only rows of zeros, which have no direction")
+        if init is None and self.means_init is not None:
+            init = self._from_means((self.n_components, x.shape[1]))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "EM has not converged")
             self.distribution_ = law = mixture.VonMisesFisherMixture.fit(
@@ -119,8 +152,6 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
                 init=init,
             )
         assert law.convergence is not None
-        self.weights_, self.means_ = law.probs.numpy(), law.loc.numpy()
-        self.concentrations_ = law.concentration.contiguous().numpy()
         self.converged_, self.n_iter_, history = law.convergence
         self.lower_bound_ = history[-1] - log_area(law.dim)
         if not self.converged_:
@@ -134,20 +165,19 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
 
     def predict(self, X: Matrix) -> np.ndarray:
         """Each row's most probable cluster."""
-        return self.predict_proba(X).argmax(-1)
+        law, (x, kept) = self.distribution_, self._directions(X)
+        return _fill(law._per_point(x, torch.Tensor.argmax), kept, int(law.probs.argmax()))
 
     def predict_proba(self, X: Matrix) -> np.ndarray:
         """Each row's probability of each cluster, of shape (n_samples, n_components)."""
-        check_is_fitted(self)
-        x, kept = self._directions(X)
-        return _fill(self.distribution_.responsibilities(x), kept, self.weights_)
+        law, (x, kept) = self.distribution_, self._directions(X)
+        return _fill(law.responsibilities(x), kept, law.probs.numpy())
 
     def score_samples(self, X: Matrix) -> np.ndarray:
         """The log-density of each row's direction, with respect to surface area."""
-        check_is_fitted(self)
-        x, kept = self._directions(X)
-        scores = self.distribution_.log_prob(x if sparse.issparse(x) else torch.from_numpy(x))
-        return _fill(scores, kept, -log_area(self.distribution_.dim))
+        law, (x, kept) = self.distribution_, self._directions(X)
+        scores = law.log_prob(x if sparse.issparse(x) else torch.from_numpy(x))
+        return _fill(scores, kept, -log_area(law.dim))
 
     def score(self, X: Matrix, y: object = None) -> float:
         """The mean of `score_samples`."""
@@ -155,9 +185,8 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
 
     def bic(self, X: Matrix, sample_weight: Matrix = None) -> float:
         """The Bayesian information criterion, as `torch_vmf.VonMisesFisherMixture.bic` gives it."""
-        check_is_fitted(self)
-        x, kept = self._directions(X)
-        return self.distribution_.bic(x, _weights(sample_weight, kept)).item()
+        law, (x, kept) = self.distribution_, self._directions(X)
+        return law.bic(x, _weights(sample_weight, kept)).item()
 
     def aic(self, X: Matrix) -> float:
         """Akaike's criterion: the BIC with 2 in place of log(n)."""
@@ -166,13 +195,19 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Unit vectors (n_samples, n_features) and their clusters, in the clusters' order."""
-        check_is_fitted(self)
         if n_samples < 1:
             raise ValueError(f"n_samples must be at least 1, but is {n_samples}")
         law, generator = self.distribution_, self._generator()
         labels = torch.multinomial(law.probs, n_samples, True, generator=generator).sort().values
         chosen = type(law.components)(law.loc[labels], law.concentration[labels])
         return chosen.sample(generator=generator).numpy(), labels.numpy()
+
+    def _from_means(self, shape: tuple[int, int]) -> mixture.VonMisesFisherMixture:
+        """A start so tight that each row first goes to its nearest direction alone."""
+        means = _as_directions(self.means_init, "means_init")
+        if means.shape != shape:
+            raise ValueError(f"means_init must have shape {shape}, but has {tuple(means.shape)}")
+        return mixture.VonMisesFisherMixture(means.new_zeros(len(means)), means, 1e9)
 
     def _directions(self, X: Matrix, reset: bool = False, **checks: int) -> tuple[Any, np.ndarray]:
         """The rows that are not zero, as unit vectors, and which rows those are."""
@@ -200,6 +235,20 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
     def _generator(self) -> torch.Generator:
         seed = check_random_state(self.random_state).randint(2**31 - 1)
         return torch.Generator().manual_seed(seed)
+
+
+def _as_tensor(values: Matrix, name: str) -> torch.Tensor:
+    options = {"dtype": [np.float64, np.float32], "order": "C", "force_writeable": True}
+    return torch.from_numpy(check_array(values, ensure_2d=False, input_name=name, **options))
+
+
+def _as_directions(values: Matrix, name: str) -> torch.Tensor:
+    """Rows that are unit vectors already are not copied."""
+    vectors = _as_tensor(values, name)
+    lengths = vectors.norm(dim=-1, keepdim=True)
+    if not lengths.all():
+        raise ValueError(f"{name} has a row of zeros, which has no direction")
+    return vectors if (lengths - 1).abs().max() < UNIT_LENGTH_TOLERANCE / 2 else vectors / lengths
 
 
 def _weights(sample_weight: Matrix, kept: np.ndarray) -> np.ndarray | None:

@@ -62,7 +62,14 @@ def test_copies_on_several_ranks_make_no_spike(ranks):
 
 
 def test_a_tight_cluster_with_few_rows_on_each_rank_is_no_copy(ranks):
-    assert ranks[0]["few tight"].max().item() == pytest.approx(2e6, rel=0.4)
+    found, alone = ranks[0]["few tight"]
+    assert_close(found.max(), alone, rtol=1e-6, atol=0)
+
+
+def test_small_clusters_on_one_rank_are_found(ranks):
+    for found in ranks:
+        assert found["unequal"].tolist() == pytest.approx([900, 300, 30, 12], abs=0.1)
+        assert found["wide"].tolist() == pytest.approx([900, 200, 100, 30, 12], abs=0.1)
 
 
 def test_tight_points_keep_their_digits(ranks):

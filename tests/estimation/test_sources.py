@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import torch_vmf as tv
 from torch_vmf import VonMisesFisherMixture as Mixture
-from torch_vmf.mixture import seeding
+from torch_vmf.mixture import search, seeding
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
 
@@ -98,6 +98,7 @@ def test_no_form_is_copied_whole_or_made_dense(form, tmp_path, monkeypatch):
     given = FORMS[form](x) if form in FORMS else np.load(tmp_path / "x.npy", mmap_mode="r")
     monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 2**16)
     monkeypatch.setattr(seeding, "_LEAST_POOL", 100)
+    monkeypatch.setattr(search, "_LEAST_POOL", 100)
 
     def use():
         law = Mixture.fit(given, 2, restarts=1, tolerance=10)

@@ -14,9 +14,9 @@ from torch_vmf import VonMisesFisherMixture as Mixture
 from torch_vmf.estimation import data
 from torch_vmf.estimation.data import read_shard
 from torch_vmf.estimation.ranks import Ranks
-from torch_vmf.mixture import em, search
+from torch_vmf.mixture import candidates, em, merging, search
 from torch_vmf.mixture.em import prepare
-from torch_vmf.mixture.search import Run
+from torch_vmf.mixture.run import Run
 
 
 def clusters(dim, kappas, sizes):
@@ -80,13 +80,13 @@ def test_no_step_lowers_the_likelihood(dim, size, count, points, shared):
     weights, x64 = torch.rand(len(x)).double(), x.double()
     dataset = prepare(read_shard(x, weights, Ranks()))
     bounds = dataset.gap / 100.0 ** (torch.arange(1, 2 if shared else count + 1) % 2).double()
-    state = em.maximize(em.assign(dataset, truth.directions(count, dim)), bounds)
+    state = em.maximize(dataset, em.assign(dataset, truth.directions(count, dim)), bounds)
     history = []
     for _ in range(25):
-        history.append(Mixture(*state).log_prob_wrt_uniform(x64) @ weights / weights.sum())
+        history.append(Mixture(*state[:3]).log_prob_wrt_uniform(x64) @ weights / weights.sum())
         expectation = em.expect(dataset, state)
         assert expectation.log_likelihood == pytest.approx(history[-1].item(), rel=1e-7)
-        state = em.maximize(expectation, bounds)
+        state = em.maximize(dataset, expectation, bounds)
     history = torch.stack(history)
     assert history.diff().min() > -1e-11 * history.abs().max() and history[-1] > history[0]
 
@@ -134,8 +134,8 @@ def test_an_empty_component_makes_no_nan():
     dataset = prepare(read_shard(x, None, Ranks()))
     run = Run(dataset, em.assign(dataset, torch.cat([loc, -loc])), shared=False)
     run.iterate()
-    assert all(part.isfinite().all() for part in run.parameters)
-    assert_close(Mixture(*run.parameters).log_prob(x), tv.VonMisesFisher.fit(x).log_prob(x))
+    assert all(part.isfinite().all() for part in run.parameters[:3])
+    assert_close(Mixture(*run.parameters[:3]).log_prob(x), tv.VonMisesFisher.fit(x).log_prob(x))
 
 
 def test_a_mean_of_zero_gives_the_uniform_law():
@@ -177,7 +177,7 @@ def test_only_a_long_fit_shows_its_progress(capsys, monkeypatch):
     fit(progress=False)
     assert not capsys.readouterr().err
     fit()
-    assert "2/2" in capsys.readouterr().err
+    assert "log-likelihood" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -339,3 +339,114 @@ def test_extrapolation_reaches_the_same_maximum_sooner(monkeypatch):
     plain = fit()
     assert_close(parameters(quick), parameters(plain), rtol=1e-3, atol=1e-3)
     assert 4 * quick.convergence.iterations < plain.convergence.iterations
+
+
+def test_init_keeps_its_order_and_shows_convergence_in_one_iteration():
+    x = clusters(3, [20, 40], [150, 50])[0].float()
+    law = Mixture.fit(x, 2)
+    turned = Mixture(*(part.flip(0) for part in (law.logits, law.loc, law.concentration)))
+    again = Mixture.fit(x, 2, init=turned, max_iterations=1)
+    assert again.convergence.converged
+    assert_close(parameters(again), parameters(turned), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.to_sparse], ids=["dense", "sparse"])
+def test_small_clusters_beside_large_ones_are_found(form, shared):
+    sizes = [3000, 1000, 100, 50, 30, 20]
+    law = Mixture.fit(form(clusters(64, [80] * 6, sizes)[0]), 6, shared_concentration=shared)
+    assert (4200 * law.probs).tolist() == pytest.approx(sizes, abs=0.5)
+
+
+def test_a_cluster_that_the_first_subsample_lacks_is_found(monkeypatch):
+    monkeypatch.setattr(search, "_LEAST_POOL", 100)
+    law = Mixture.fit(clusters(16, [60] * 3, [3000, 2000, 10])[0], 3)
+    assert (5010 * law.probs).tolist() == pytest.approx([3000, 2000, 10], abs=0.5)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_swaps_mend_a_start_with_every_seed_at_one_point(shared, monkeypatch):
+    x = clusters(16, [60] * 5, [400, 200, 100, 50, 25])[0]
+    monkeypatch.setattr(search, "choose_seeds", lambda *_: x[:1].repeat(5, 1))
+    fit = lambda: (775 * Mixture.fit(x, 5, shared_concentration=shared, restarts=1).probs).tolist()
+    assert fit() == pytest.approx([400, 200, 100, 50, 25], abs=0.5)
+    monkeypatch.setattr(search, "_MOST_ROUNDS", 0)
+    assert fit() != pytest.approx([400, 200, 100, 50, 25], abs=5)
+
+
+def test_merge_costs_are_what_the_merged_mixtures_lose(monkeypatch):
+    x, loc = clusters(3, [5, 9, 20], [90, 60, 30])
+    dataset = prepare(read_shard(x, None, Ranks()))
+    run = Run(dataset, em.assign(dataset, loc), shared=False)
+    monkeypatch.setattr(merging, "chunk_rows", lambda *_: 2)
+    law, (costs, partners) = Mixture(*run.parameters[:3]), merging.merge_costs(run)
+    for one, other in enumerate(partners.tolist()):
+        pair = tv.VonMisesFisher.fit(x, law.responsibilities(x)[:, [one, other]].sum(-1))
+        weight, third = law.probs[3 - one - other], law.components[3 - one - other]
+        density = weight * third.log_prob(x).exp() + (1 - weight) * pair.log_prob(x).exp()
+        assert_close(costs[one], (law.log_prob(x) - density.log()).mean())
+
+
+@pytest.mark.parametrize("count", [7, 191, 192, 1000])
+def test_neighbours_are_the_nearest_rows(count, monkeypatch):
+    x, centres = truth.directions(count, 4), truth.directions(5, 4)
+    monkeypatch.setattr(candidates, "chunk_rows", lambda *_: 200)
+    monkeypatch.setattr(em, "chunk_rows", lambda *_: 150)
+    found = candidates._neighbours(prepare(read_shard(x, None, Ranks())), centres)
+    assert_close(found, tuple((centres @ x.T).topk(min(48, count))))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_background_is_the_last_component_and_the_fit_is_stationary(shared):
+    sources, loc = clusters(3, [300, 900, 500], [90, 60, 30])
+    x = torch.cat([sources, truth.directions(1820, 3)])
+    law = Mixture.fit(x, 3, background=True, shared_concentration=shared, tolerance=0)
+    assert law.concentration[-1] == 0 and law.probs[-1].item() == pytest.approx(0.91, abs=0.015)
+    assert truth.angle_between(law.loc[:3], loc).max() < 0.04
+
+    logits, loc = law.logits.clone().requires_grad_(), law.loc.clone().requires_grad_()
+    kappa = law.concentration[: 1 if shared else 3].clone().requires_grad_()
+    rebuilt = Mixture(logits, loc, torch.cat([kappa.expand(3), kappa.new_zeros(1)]))
+    likelihood = rebuilt.log_prob_wrt_uniform(x).mean()
+    assert likelihood.item() == pytest.approx(law.convergence.log_likelihoods[-1], rel=1e-12)
+    assert max(g.abs().max() for g in torch.autograd.grad(likelihood, (logits, loc, kappa))) < 1e-6
+    free = 3 + 6 + len(kappa)
+    assert law.bic(x).item() == pytest.approx(free * math.log(2000) - 4000 * likelihood.item())
+    again = Mixture.fit(x, 3, background=True, shared_concentration=shared, init=law)
+    assert_close(parameters(again), parameters(law), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("outliers", [0, 30])
+def test_a_background_takes_the_outliers_and_nothing_else(outliers):
+    x = clusters(64, [200], [100])[0]
+    law = Mixture.fit(torch.cat([x, truth.directions(outliers, 64)]), 1, background=True)
+    assert law.probs[1].item() == pytest.approx(outliers / (100 + outliers), abs=1e-9)
+    assert_close(law.concentration[0], tv.VonMisesFisher.fit(x).concentration)
+
+
+def allocations(function):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = function()
+    return result, sorted(event.self_cpu_memory_usage for event in profile.events())[::-1]
+
+
+def test_unused_columns_count_in_the_dimension_and_take_no_memory():
+    x, columns = clusters(8, [60, 90], [60, 40])[0], torch.randperm(500_000)[:8].sort().values
+    places = torch.cartesian_prod(torch.arange(100), columns).T
+    wide = torch.sparse_coo_tensor(places, x.flatten(), (100, 500_000), check_invariants=True)
+    law, sizes = allocations(lambda: Mixture.fit(wide, 2, restarts=1))
+    assert sizes[0] <= law.loc.nbytes and sum(size >= law.loc.nbytes for size in sizes) < 4
+    expected = tv.VonMisesFisher.fit(
+        wide, (torch.arange(100)[:, None] < 60) ^ torch.eye(2)[1].bool()
+    )
+    assert_close((law.loc, law.concentration), (expected.loc, expected.concentration))
+    assert_close(parameters(Mixture.fit(wide, 2, init=law)), parameters(law))
+
+
+@pytest.mark.slow
+def test_no_table_of_all_pairs_of_components_is_made(monkeypatch):
+    monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 2**17)
+    monkeypatch.setattr(search, "_MOST_ROUNDS", 1)
+    x = truth.directions(1000, 4)
+    _, sizes = allocations(lambda: Mixture.fit(x, 300, tolerance=10))
+    assert sizes[0] < 8 * 300**2

@@ -89,6 +89,42 @@ def test_a_warm_start_goes_on_from_an_unfinished_fit(points):
     assert model.fit(blurred).n_iter_ <= 2
 
 
+def test_assigned_parameters_count(points):
+    model = VonMisesFisherMixture(2, random_state=0)
+    model.weights_, model.means_, model.concentrations_ = [1, 3], [[0, 2, 0], [1, 0, 0]], [5, 9]
+    parts = stats.vonmises_fisher([0, 1, 0], 5), stats.vonmises_fisher([1, 0, 0], 9)
+    for first in (1, 2):
+        model.weights_[0] = first
+        joint = np.transpose([part.pdf(points) for part in parts]) * model.weights_ / (3 + first)
+        assert model.score_samples(points) == pytest.approx(np.log(joint.sum(-1)))
+        assert (model.predict(points) == joint.argmax(-1)).all()
+    assert model.predict([[0, 0, 0]]) == [1]
+    assert model.set_params(warm_start=True).fit(points).weights_[0] < 0.5
+    model.weights_ = [1, -1]
+    with pytest.raises(ValueError, match="weights_ must not be negative"):
+        model.predict(points)
+
+
+@pytest.mark.parametrize("order", [[0, 1], [1, 0]])
+def test_means_init_gives_the_order(points, order):
+    model = fitted(points, means_init=3 * np.eye(3)[order] + 1)
+    assert model.means_.argmax(-1).tolist() == order
+    assert model.concentrations_[order] == pytest.approx(fitted(points).concentrations_)
+    with pytest.raises(ValueError, match=r"means_init must have shape \(2, 3\)"):
+        fitted(points, means_init=np.eye(3))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_single_iterations_converge_where_one_fit_does(points, dtype):
+    x = (points + np.random.default_rng(0).normal(0, 0.3, points.shape)).astype(dtype)
+    model, scores = fitted(x, max_iter=1, warm_start=True, means_init=np.eye(3)[:2]), []
+    while not model.converged_ and len(scores) < 200:
+        scores.append(model.fit(x).lower_bound_)
+    assert 3 < len(scores) < 200 and np.diff(scores).min() > -1e-9
+    assert scores[-1] == pytest.approx(fitted(x).lower_bound_, abs=1e-7)
+
+
 def test_a_pipeline_finds_topics_and_their_number_and_pickles():
     rng, topics = np.random.default_rng(0), np.arange(240) % 3
     words = [[*(10 * t + rng.integers(10, size=12)), *rng.integers(40, size=4)] for t in topics]

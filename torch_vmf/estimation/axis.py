@@ -104,10 +104,10 @@ def fit_axis(
     lacks = top.isnan()
     if shape != "girdle":
         refuse(lacks := lacks | (1 - top < (dim - 1) * _LEAST_SPREAD), _ONE_AXIS, checks)
-        axis, k = unit(axes[..., -1]), _concentration(top, lacks, dim).clamp(min=0)
+        axis, k = unit(axes[..., -1]), watson_concentration(top, lacks, dim).clamp(min=0)
     if shape != "bipolar":
         refuse(lacks := lacks | (last < _LEAST_SPREAD), _ONE_PLANE, checks)
-        normal, negative = axes[..., 0], _concentration(last, lacks, dim).clamp(max=0)
+        normal, negative = axes[..., 0], watson_concentration(last, lacks, dim).clamp(max=0)
     if shape == "girdle":
         axis, k = normal, negative
     elif shape is None and dim > 2:  # On the circle, the two are the same distribution.
@@ -158,7 +158,7 @@ def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return nan_unless(values, is_valid, event_rank=1), vectors
 
 
-def _concentration(target: Tensor, lacks: Tensor, dim: int) -> Tensor:
+def watson_concentration(target: Tensor, lacks: Tensor, dim: int) -> Tensor:
     """The k at which cos^2(theta) has this mean, within the bounds of Sra and Karp (2013)."""
     target = target.masked_fill(lacks, math.nan)  # which takes no steps
     rest, half = 1 - target, dim / 2

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..estimation.data import chunks
-from ..estimation.products import project, upcast_rows
-from .em import RESOLUTION, Dataset, Expectation
+from ..estimation.data import chunk_rows
+from .em import RESOLUTION, Dataset, Expectation, cosines
 
 _ROUNDING_GAP = 2**-17  # Rounding a point to bfloat16 moves it by up to 2^-8 radians.
 _REACH = 16  # By Markov's inequality, this many gaps hold nearly all of a component.
@@ -35,10 +34,10 @@ def distinct_points(data: Dataset, expectation: Expectation) -> Tensor:
         return points
     loc = expectation.sums[tight] / expectation.lengths[tight, None]
     reach = _REACH * (gaps[tight] + 4 * expectation.resolution).clamp(max=_ROUNDING_GAP)
-    is_near = tight.new_empty((len(loc), len(data.x)))
-    for rows, x in chunks(data.x, len(loc)):
-        is_near[:, rows] = 1 - project(upcast_rows(x), loc) * data.scales[rows] < reach[:, None]
-    surplus = [_surplus(data, near & (data.point_weights > 0)) for near in is_near]
+    surplus, size = [], chunk_rows(loc.device, max(data.ranks.gather(len(data.x))))
+    for some, limits in zip(loc.split(size), reach.split(size), strict=True):
+        is_near = (cosines(data, some) > 1 - limits[:, None]) & (data.point_weights > 0)
+        surplus += [_surplus(data, near) for near in is_near]
     return points.index_put((tight,), (points[tight] - points.new_tensor(surplus)).clamp(min=1))
 
 
@@ -50,6 +49,8 @@ def _surplus(data: Dataset, chosen: Tensor) -> int:
     if len(x := torch.cat(parts)) < 2:
         return 0
     x = x / x.norm(dim=-1, keepdim=True)
+    if data.is_axial:
+        x = x * (x @ x[0]).sign()[:, None]
     rounding = sum(max(_rounding(row), data.resolution) ** 2 for row in x) / len(x)
     return sum(counts) - 1 if x.var(0).sum() <= rounding else 0
 

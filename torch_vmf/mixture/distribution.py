@@ -1,13 +1,13 @@
 """The mixture of von Mises-Fisher distributions."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
 from torch.distributions.constraints import Constraint, independent, nonnegative, real_vector
+from torch.nn.functional import pad
 
 from .. import constraints
 from .._core import validation
@@ -19,7 +19,7 @@ from .._symmetric.normalizer import term
 from .._symmetric.parameters import Polar
 from .._symmetric.sample import draw
 from .._tensors.chunks import chunks as batch_chunks
-from .._tensors.geometry import expanded, unit, with_rank
+from .._tensors.geometry import expanded, first_axis, unit, with_rank
 from .._tensors.precision import cast, result_dtype, to_widest, widest_dtype
 from .._tensors.torch_internals import can_read_values, has_values, is_plain
 from ..estimation.data import (
@@ -37,10 +37,10 @@ from ..estimation.products import Chunk, lengths, project, upcast_rows
 from ..estimation.ranks import Group, Ranks
 from ..estimation.sparse import SparseRows, is_sparse
 from ..von_mises_fisher import VonMisesFisher
-from .em import Parameters
+from .em import Dataset, Parameters, prepare, with_all_columns
 from .mode import Mode
 from .moments import MixtureMoments
-from .search import Convergence, Options, search
+from .search import Convergence, Options, search, warn_unless_converged
 
 torch.serialization.add_safe_globals([Convergence])  # A fitted mixture holds one.
 
@@ -78,7 +78,8 @@ class VonMisesFisherMixture(SphericalDistribution):
     }
     has_rsample = False
     _event_ranks: ClassVar[dict[str, int]] = {"_laws": 1, "_logits": 1}
-    _stored = ("_shared",)
+    _stored = ("_shared", "_background")
+    _background = False  # whether `fit` held the last component uniform
     _component_law: ClassVar[type[VonMisesFisher]] = VonMisesFisher
     convergence: Convergence | None = None  # set by `fit`
 
@@ -164,6 +165,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         weights: ArrayLike | None = None,
         generator: Generator | None = None,
         shared_concentration: bool = False,
+        background: bool = False,
         restarts: int | None = None,
         max_iterations: int = 1000,
         tolerance: float = 1e-9,
@@ -172,6 +174,8 @@ class VonMisesFisherMixture(SphericalDistribution):
         group: Group = None,
     ) -> Self:
         """Fit by EM. The heaviest component comes first, and `convergence` says how EM went.
+
+        After one random start, it moves components to where they explain more, while that helps.
 
         EM maximises the likelihood subject to one bound, without which there is no maximum: a
         component that rests on fewer than five distinct points may not be tighter than the pooled
@@ -184,25 +188,33 @@ class VonMisesFisherMixture(SphericalDistribution):
             weights: relative weights of shape (n,).
             generator: the source of the random starts.
             shared_concentration: whether all components have one concentration.
-            restarts: how many starts to try; by default 10, or 50 for a small problem.
+            background: whether to add a uniform component, for outliers. It comes last, beside
+                the `components` others, and has a concentration of 0.
+            restarts: how many starts to search from. By default there is one, which for a small
+                problem is the best of several.
             max_iterations: the limit for each start.
             tolerance: EM stops when the mean log-density gains no more than this.
             progress: whether a fit that takes over three seconds shows a progress bar.
-            init: a mixture to continue from, in place of random starts.
+            init: a mixture to continue from, by EM alone. Its components keep their order.
             group: a `torch.distributed` process group whose ranks each pass some of the rows. All
                 get the same mixture. The `generator` and `init` that count are those of rank 0.
         """
         ranks = Ranks(group)
         shard = read_shard(x, weights, ranks)
         with ranks.failing_together():
-            options = Options(components, shared_concentration, restarts, max_iterations, tolerance)
+            options = Options(
+                components, shared_concentration, background, restarts, max_iterations, tolerance
+            )
             validation.check_generator(generator)
-            start = None if init is None else _as_start(init, options, shard.x.shape[-1])
-        parameters, convergence = search(shard, options, start, generator, progress)
-        if not convergence.converged:
-            message = f"EM has not converged in {max_iterations} iterations: raise max_iterations"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        law = cls(*parameters)
+            if init is not None:
+                _check_init(init, options, shard.x.shape[-1])
+        with torch.no_grad(), torch.autocast(shard.x.device.type, enabled=False):
+            data = prepare(shard)
+            start = None if init is None else _as_start(init, components, data)
+            parameters, convergence = search(data, options, start, generator, progress)
+        warn_unless_converged(convergence.converged, max_iterations)
+        law = cls(*_as_arguments(parameters, data))
+        law._shared, law._background = shared_concentration or components == 1, background
         law.convergence = convergence
         return law
 
@@ -327,7 +339,7 @@ class VonMisesFisherMixture(SphericalDistribution):
     def _in_one_form(cls, laws: Sequence[Self]) -> Sequence[Self]:
         if len(counts := {law._logits.shape[-1] for law in laws}) > 1:
             raise ValueError(f"mixtures of {sorted(counts)} components cannot be joined")
-        return cls._true_of_all("_shared", laws)
+        return cls._true_of_all("_background", cls._true_of_all("_shared", laws))
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
         validation.check_generator(generator, self._logits.device)
@@ -420,8 +432,8 @@ class VonMisesFisherMixture(SphericalDistribution):
 
     @property
     def _parameter_count(self) -> int:
-        count = self._logits.shape[-1]
-        return count * self.dim - 1 + (1 if self._shared else count)
+        count = self._logits.shape[-1] - self._background
+        return count * self.dim - 1 + (1 if self._shared else count) + self._background
 
     def _log_weights(self, dtype: torch.dtype | None = None) -> Tensor:
         """In the widest dtype by default."""
@@ -466,17 +478,33 @@ def _rough_lengths(x: Chunk) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1) if isinstance(x, Tensor) else lengths(x)
 
 
-def _as_start(init: VonMisesFisherMixture, options: Options, dim: int) -> Parameters:
+def _check_init(init: VonMisesFisherMixture, options: Options, dim: int) -> None:
     if not isinstance(init, VonMisesFisherMixture):
         raise ValueError(f"init must be a VonMisesFisherMixture, not {type(init).__name__}")
-    if init.loc.shape != (options.components, dim):
+    if init.loc.shape != (count := options.components + options.background, dim):
         raise ValueError(
-            f"init must be one mixture of {options.components} components in {dim} dimensions, "
+            f"init must be one mixture of {count} components in {dim} dimensions, "
             f"but its loc has shape {tuple(init.loc.shape)}"
         )
     if options.restarts not in (None, 1):
         raise ValueError(f"init is the only start, so restarts cannot be {options.restarts}")
     validation.check_parameters("loc", init.loc, init.concentration, is_unit=True)
     validation.check_finite("the weights of init", init.probs)
+
+
+def _as_start(init: VonMisesFisherMixture, count: int, data: Dataset) -> Parameters:
+    """A component beyond `count` is the background."""
     logits = init._log_weights().clamp(min=math.log(torch.finfo(torch.float32).tiny))
-    return Parameters(logits.detach(), unit(init.loc.detach()), init.concentration.detach())
+    loc = unit(init.loc[:count]).to(data.x.device)[:, data.columns]
+    background = float(logits[count:].exp().sum())
+    return Parameters(logits[:count], loc, init.concentration[:count], background)
+
+
+def _as_arguments(parameters: Parameters, data: Dataset) -> tuple[Tensor, Tensor, Tensor]:
+    """The constructor's, with all d columns and with the background as the last component."""
+    logits, loc, k, background = parameters
+    if background:
+        logits = pad(logits, (0, 1), value=math.log(background))
+        k = pad(k.expand(len(loc)), (0, 1))
+        loc = torch.cat([loc, first_axis(loc.shape[1], loc.dtype, loc.device)[None]])
+    return logits.to(data.dtype), with_all_columns(data, loc.to(data.dtype)), k.to(data.dtype)

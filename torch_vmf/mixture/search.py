@@ -1,146 +1,46 @@
-"""EM from several starts, of which the best is run to convergence.
+"""The search for the likeliest mixture: one seeding, and then swaps.
 
-The likelihood grows without limit as a component closes in on a few points. So EM maximises it
-subject to one bound: a component whose own estimate of the concentration would rest on fewer than
-five distinct points may be no tighter than the pooled estimate of all components, or 1.7 times that
-if it has three or more.
-
-Which components those are shows only as EM goes. The bounds stay fixed while it climbs, so the
-likelihood never falls. When they have to change, it climbs anew from where it stands.
+EM cannot move a component to a cluster that its start has missed. A swap can: it adds components
+where they gain most, and merges as many pairs where that costs least.
 """
 
-import heapq
 import math
 import numbers
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+import warnings
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator
 from tqdm import tqdm
 
-from ..estimation.data import Shard
-from .copies import distinct_points
-from .em import Dataset, Expectation, Parameters, assign, expect, extrapolate, maximize, prepare
+from .candidates import Candidates, propose, survey
+from .em import Dataset, Expectation, Parameters, assign, expect, join
+from .merging import cheapest_pairs, merge, merge_costs
+from .run import Run
+from .sampling import Draws, subsample
 from .seeding import choose_seeds
 
-# A component needs five points for a concentration of its own, less some room for the shares that
-# other components have of them. Three or four of a small sample lie close by chance so often that
-# the BIC would split a single cluster.
-_LEAST_POINTS = 4.4
-# What three or four may have over the pooled estimate. Hornik and Grün's (2014) five clusters of
-# household spending need over 1.5, and more would split small samples more often.
-_ALLOWANCE = 1.7
-_LEAST_POINTS_TO_POOL = 2.5  # three points for the average component, with such room
-# The pooled estimate depends a little on the bounds. They follow it to this relative error.
-_POOLING_TOLERANCE = 1e-3
-_MOST_REVISIONS = 10
-_SLOW = 0.6  # Where each gain is this much of the last, extrapolating is worth its E step.
-
-
-class Run:
-    """EM from a first E step.
-
-    Attributes:
-        least_gaps: the bounds: for each component or, if `shared`, for all. 0 is no bound.
-        history: the log-likelihood after each iteration under the present bounds.
-        gain: what the last plain step added to it.
-        reach: how many steps ahead the next jump may go. It grows as jumps succeed.
-    """
-
-    history: list[float]
-    gain: float
-    reach: float
-
-    def __init__(self, data: Dataset, start: Expectation, shared: bool) -> None:
-        self.data, self.expectation, self.shared = data, start, shared
-        self.collapses, self.revisions = start.mass.new_zeros(1 if shared else len(start.mass)), 0
-        self._climb_anew(self._bounds())
-
-    def iterate(self) -> None:
-        collapsed = (self.least_gaps == 0) & self._rests_on_few()
-        if collapsed.any():
-            self.collapses += collapsed
-            return self._climb_anew(torch.where(collapsed, self._least_gap(), self.least_gaps))
-        earlier, last_gain = self.expectation, self.gain
-        self.gain = self._step(earlier)
-        self.steps_since_jump += 1
-        if self.steps_since_jump > 2 and self.gain > _SLOW * last_gain > 0:
-            self._jump(earlier, math.sqrt(self.gain / last_gain))
-
-    def revise_bounds(self) -> bool:
-        """Bring the bounds up to date once EM has converged, and say if it has to go on."""
-        if self.revisions == _MOST_REVISIONS:
-            return False
-        bounds, gaps = self._bounds(), self.expectation.gaps(self.shared)
-        old, new = gaps.maximum(self.least_gaps), gaps.maximum(bounds)
-        if torch.allclose(old, new, rtol=_POOLING_TOLERANCE, atol=0):
-            return False
-        self.revisions += 1
-        self._climb_anew(bounds)
-        return True
-
-    def _step(self, start: Expectation) -> float:
-        """An M and an E step, which are kept unless they lose.
-
-        From the present sums only rounding can make them lose, and then EM has converged.
-        """
-        parameters = maximize(start, self.least_gaps)
-        expectation = expect(self.data, parameters)
-        gain = expectation.log_likelihood - self.history[-1]
-        if gain >= 0:
-            self.parameters, self.expectation = parameters, expectation
-            self.history.append(expectation.log_likelihood)
-        return gain
-
-    def _jump(self, earlier: Expectation, rate: float) -> None:
-        """Aitken's acceleration: go to where steps that shrink at this rate would end."""
-        self.steps_since_jump, now = 0, self.expectation
-        factor = min(self.reach, rate / (1 - rate) if rate < 1 else math.inf)
-        ahead = extrapolate(earlier, now, factor)
-        is_tame = (ahead.mass > now.mass / 2).all() and (ahead.gaps() > now.gaps() / 2).all()
-        if is_tame and self._step(ahead) >= 0:
-            self.history.pop(-2)  # The jump counts as part of its iteration.
-            self.reach = max(self.reach, 2 * factor)
-        else:
-            self.reach = max(1, factor / 4)
-
-    def _climb_anew(self, least_gaps: Tensor) -> None:
-        self.least_gaps = least_gaps
-        self.parameters = maximize(self.expectation, least_gaps)
-        self.expectation = expect(self.data, self.parameters)
-        self.gain, self.history = math.inf, [self.expectation.log_likelihood]
-        self.reach, self.steps_since_jump = 4.0, 0
-
-    def _bounds(self) -> Tensor:
-        """A component that has found more points is freed, unless it has lost them twice."""
-        return torch.where(self._rests_on_few() | (self.collapses > 1), self._least_gap(), 0)
-
-    def _rests_on_few(self) -> Tensor:
-        points = distinct_points(self.data, self.expectation)
-        return (
-            points.mean(0, True) < _LEAST_POINTS_TO_POOL if self.shared else points < _LEAST_POINTS
-        )
-
-    def _least_gap(self) -> Tensor:
-        """Gaps are pooled as variances are. With too few points, the whole sample's serves."""
-        points, gaps = distinct_points(self.data, self.expectation), self.expectation.gaps()
-        whole = gaps.new_tensor(self.data.gap)
-        if self.shared or points.mean() < _LEAST_POINTS_TO_POOL:
-            return whole.clamp(min=torch.finfo(whole.dtype).eps)
-        pooled = points @ gaps / (points - 1).clamp(min=0).sum()
-        least = pooled / (points - 1).clamp(1, _ALLOWANCE)
-        return least.minimum(whole).clamp(min=torch.finfo(whole.dtype).eps)
-
-
-# Successive halving: all starts get the first iterations, the best third get more, and then the
-# best is run to convergence. A start's turn also ends once it gains less than the tolerance.
-_FIRST_ITERATIONS = 8
-_SECOND_ITERATIONS = 32
-_SCREENING_TOLERANCE = 1e-4
-_SMALL_PROBLEM = 2**16  # Below this n d K there are many local optima, and starts cost little.
+# The first iterations take a subsample of large data.
+_LEAST_POOL = 2**13
+_POOL_PER_COMPONENT = 128
+# Small problems have many local optima, and their seedings cost little. They get this over n d K.
+_SEEDING_BUDGET = 2**17
+_MOST_SEEDINGS = 50
+_FIRST_BACKGROUND = 0.1
+# Until the search ends, EM stops at this gain or after this many iterations.
+_ROUGH_TOLERANCE = 1e-4
+_ROUGH_ITERATIONS = 30
+_SETTLING_ITERATIONS = 4  # between adding components and merging others
+_PATIENCE = 10  # A swap is given up once it trails by this many times its last gain.
+# Gains over costs, both estimated before EM. Between these ratios, only the best swap is tried.
+_HOPELESS, _PROMISING = 1 / 16, 1 / 4
+# A round fails if it adds less than this to the mean log-density, or this share of the least cost.
+_LEAST_PROGRESS, _LEAST_SHARE = 3e-4, 0.03
+_MOST_FAILURES = 3  # in a row
+_MOST_ROUNDS = 30
 _LEAST_GAP_IN_EPS = 512  # Sums give a gap to a few eps, and so a smaller one to worse than 1%.
+_NOISE = 1e-6  # the most that rounding takes from a mean log-density
 
 
 class Convergence(NamedTuple):
@@ -164,6 +64,7 @@ class Options:
 
     components: int
     shared_concentration: bool
+    background: bool
     restarts: int | None
     max_iterations: int
     tolerance: float
@@ -176,82 +77,172 @@ class Options:
         if not isinstance(self.tolerance, numbers.Real) or not 0 <= self.tolerance < math.inf:
             raise ValueError(f"tolerance must be finite and at least 0, but is {self.tolerance!r}")
 
+    def rough(self) -> Self:
+        """For a search whose result is only another EM's start."""
+        return replace(self, tolerance=max(self.tolerance, _ROUGH_TOLERANCE))
+
 
 def search(
-    shard: Shard,
+    data: Dataset,
     options: Options,
     init: Parameters | None,
     generator: Generator | None,
     progress: bool,
 ) -> tuple[Parameters, Convergence]:
-    """The best parameters found, heaviest component first. All ranks get those of rank 0."""
-    shard.ranks.check_same(**asdict(options), **{"having an init": init is not None})
-    with torch.no_grad(), torch.autocast(shard.x.device.type, enabled=False):
-        data, count = prepare(shard), int(options.components)
-        if count > data.points:
-            raise ValueError(
-                f"there are more components ({count}) than distinct points with weight "
-                f"({data.points})"
-            )
-        starts: Iterable[Expectation]
-        if init is None:
-            usual = 50 if data.points * data.x.shape[1] * count < _SMALL_PROBLEM else 10
-            total = 1 if count == 1 else options.restarts or usual
-            starts = (assign(data, seeds) for seeds in choose_seeds(data, count, total, generator))
-        else:
-            total, starts = 1, [expect(data, _of_first_rank(data, init))]
-        best = _best_run(data, starts, total, options, progress and data.ranks.rank == 0)
-    _check_resolved(best)
-    logits, loc, k = (part.to(data.dtype) for part in _of_first_rank(data, best.parameters))
-    order = logits.argsort(descending=True, stable=True)
-    report = Convergence(best.gain <= options.tolerance, len(best.history), tuple(best.history))
-    return Parameters(
-        logits[order], loc[order].contiguous(), k if best.shared else k[order]
-    ), report
+    """The best parameters found, in the columns of `data`. All ranks get those of rank 0.
+
+    The components keep the order of `init`. Without one, the heaviest comes first.
+    """
+    data.ranks.check_same(**asdict(options), **{"having an init": init is not None})
+    if options.components > data.points:
+        raise ValueError(
+            f"there are more components ({options.components}) than distinct points with weight "
+            f"({data.points})"
+        )
+    with progress_bar(data, progress) as bar:
+        searcher = _Search(data, options, bar)
+        run = searcher.explore(Draws(data, generator)) if init is None else searcher.resume(init)
+        searcher.advance(run, options.tolerance, options.max_iterations)
+    _check_resolved(run)
+    report = Convergence(run.gain <= options.tolerance, len(run.history), tuple(run.history))
+    log_weights, loc, k, background = _of_first_rank(data, run.parameters)
+    if init is None:
+        order = log_weights.argsort(descending=True, stable=True)
+        log_weights, loc, k = log_weights[order], loc[order], k if run.shared else k[order]
+    return Parameters(log_weights, loc, k, background), report
 
 
-def _best_run(
-    data: Dataset, starts: Iterable[Expectation], total: int, options: Options, progress: bool
-) -> Run:
-    finalists = math.ceil(total / 3)
-    bar = tqdm(
-        desc="EM",
-        total=total + finalists,
-        unit="run",
-        disable=not progress,
-        delay=3,
-        miniters=0,  # so that it is redrawn within a run
-        leave=None,  # It is cleared if it sits below the caller's own bar.
-    )
+def progress_bar(data: Dataset, is_wanted: bool) -> tqdm:
+    """It is cleared at the end if it sits below the caller's own bar."""
+    is_shown = is_wanted and data.ranks.rank == 0
+    return tqdm(desc="EM", unit=" iterations", disable=not is_shown, delay=3, leave=None)
 
-    def advance(run: Run, tolerance: float, iterations: int = options.max_iterations) -> Run:
-        while len(run.history) < min(iterations, options.max_iterations):
-            if run.gain > tolerance:
-                run.iterate()
-            elif not run.revise_bounds():
-                break
-            status = f"iteration {len(run.history)}, log-likelihood {run.history[-1]:.6f}"
-            bar.set_postfix_str(status, refresh=False)
-            bar.update(0)
+
+def warn_unless_converged(converged: bool, iterations: int) -> None:
+    if not converged:
+        message = f"EM has not converged in {iterations} iterations: raise max_iterations"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+@dataclass(frozen=True)
+class _Search:
+    data: Dataset
+    options: Options
+    bar: tqdm
+
+    def resume(self, init: Parameters) -> Run:
+        """The first iteration's gain is measured from `init`, so that one can show convergence."""
+        start = expect(self.data, _of_first_rank(self.data, init))
+        run = self._run(self.data, start)
+        if (gain := run.history[0] - start.log_likelihood) > -_NOISE:  # or `init` broke a bound
+            run.gain = gain
         return run
 
-    def screen(runs: Iterable[Run], iterations: int, kept: int) -> list[Run]:
-        def each() -> Iterator[Run]:
-            for run in runs:
-                yield advance(run, max(options.tolerance, _SCREENING_TOLERANCE), iterations)
-                bar.update()
+    def explore(self, draws: Draws) -> Run:
+        """The best of all restarts, on all rows."""
+        data, count = self.data, int(self.options.components)
+        if count == 1 and not (self.options.background or data.is_axial):
+            return self._run(data, assign(data, data.weights.new_zeros(1, data.x.shape[1])))
+        if self.options.restarts is None:
+            seedings = min(_MOST_SEEDINGS, _SEEDING_BUDGET // (data.points * data.dim * count))
+            return self._restart(range(max(1, seedings)), draws)
+        starts = (range(index, index + 1) for index in range(self.options.restarts))
+        return max((self._restart(styles, draws) for styles in starts), key=_log_likelihood)
 
-        return heapq.nlargest(kept, each(), key=lambda run: run.history[-1])
+    def advance(
+        self,
+        run: Run,
+        tolerance: float = _ROUGH_TOLERANCE,
+        iterations: int = _ROUGH_ITERATIONS,
+        rival: float = -math.inf,
+    ) -> Run:
+        """EM, until it converges or cannot hope to reach the rival's log-likelihood."""
+        while len(run.history) < min(iterations, self.options.max_iterations):
+            if run.gain <= max(tolerance, self.options.tolerance):
+                if not run.revise_bounds():
+                    break
+            elif rival - run.history[-1] > _PATIENCE * run.gain:
+                break
+            else:
+                run.iterate()
+            self.bar.set_postfix_str(f"log-likelihood {run.history[-1]:.6f}", refresh=False)
+            self.bar.update()
+        return run
 
-    with bar:
-        runs = (Run(data, start, options.shared_concentration) for start in starts)
-        (best,) = screen(screen(runs, _FIRST_ITERATIONS, finalists), _SECOND_ITERATIONS, 1)
-        return advance(best, options.tolerance)
+    def _restart(self, styles: range, draws: Draws) -> Run:
+        size = max(_LEAST_POOL, _POOL_PER_COMPONENT * self.options.components)
+        pool = subsample(self.data, size, draws)
+        if self.options.shared_concentration and self.options.background:
+            # Seeds begin wide, and no narrow source could gain beside them at their concentration.
+            free = replace(self, options=replace(self.options, shared_concentration=False))
+            run = self.advance(self._run(self.data, free._restart(styles, draws).expectation))
+        else:
+            run = self._seed(pool, styles, draws)
+        if run.data is not self.data:  # Swaps would fit its noise, and it may lack small clusters.
+            run = self.advance(self._run(self.data, expect(self.data, run.parameters)))
+        return self._swap(run, pool, draws)
+
+    def _seed(self, data: Dataset, styles: range, draws: Draws) -> Run:
+        """The best of these seedings, after some EM."""
+        best: list[Run] = []
+        for style in styles:
+            start = assign(data, choose_seeds(data, int(self.options.components), style, draws))
+            if self.options.background:
+                start = start._replace(background=_FIRST_BACKGROUND / (1 - _FIRST_BACKGROUND))
+            rival = best[0].history[-1] if best else -math.inf
+            run = self.advance(self._run(data, start), rival=rival)
+            best = best if run.history[-1] <= rival else [run]
+        return best[0]
+
+    def _swap(self, run: Run, pool: Dataset, draws: Draws) -> Run:
+        most, failures = math.ceil(self.options.components / 4), 0
+        surveyed_run, tried = None, set[int]()
+        for _ in range(_MOST_ROUNDS):
+            if run is not surveyed_run:
+                costs, partners = merge_costs(run)
+                if not len(costs := costs[cheapest_pairs(costs, partners)]):
+                    break  # One component has nothing to merge with.
+                surveyed, surveyed_run = survey(run, pool, draws), run
+            found = propose(run, surveyed, min(most, len(costs)), tried, draws)
+            if not (found.gains[:1] > _HOPELESS * costs[0]).any():
+                break
+            count = max(1, int((found.gains > _PROMISING * costs[: len(found.gains)]).sum()))
+            # After a failure the new components may not merge, which would only undo the swap.
+            trial = self._exchange(run, found.take(slice(count)), spare=failures > 0)
+            progress = trial.history[-1] - run.history[-1]
+            if progress > max(_LEAST_PROGRESS, _LEAST_SHARE * float(costs[0])):
+                failures, tried = 0, set()
+            else:
+                tried.update(found.rows[: count if failures else 0].flatten().tolist())
+                most, failures = max(1, count // 2), failures + 1
+            run = max(run, trial, key=_log_likelihood)
+            if failures == _MOST_FAILURES:
+                break
+        return run
+
+    def _exchange(self, run: Run, new: Candidates, spare: bool) -> Run:
+        """Add these components, and merge as many pairs."""
+        data, count = run.data, int(self.options.components)
+        trial = self._run(data, expect(data, join(run.parameters, new.parameters)))
+        self.advance(trial, iterations=_SETTLING_ITERATIONS)
+        while (excess := len(trial.expectation.mass) - count) > 0:
+            costs, partners = merge_costs(trial, spared=len(new.gains) * spare)
+            pairs = cheapest_pairs(costs, partners)[:excess]
+            trial = self._run(data, merge(trial.expectation, pairs, partners, data.is_axial))
+        return self.advance(trial, rival=run.history[-1])
+
+    def _run(self, data: Dataset, start: Expectation) -> Run:
+        return Run(data, start, self.options.shared_concentration)
+
+
+def _log_likelihood(run: Run) -> float:
+    return run.history[-1]
 
 
 def _of_first_rank(data: Dataset, parameters: Parameters) -> Parameters:
-    parts = (part.to(data.weights) for part in parameters)
-    return Parameters(*(data.ranks.sum(part * (data.ranks.rank == 0)) for part in parts))
+    parts = (part.to(data.weights) for part in parameters[:3])
+    log_weights, loc, k = (data.ranks.sum(part * (data.ranks.rank == 0)) for part in parts)
+    return Parameters(log_weights, loc, k, data.ranks.gather(parameters.background)[0])
 
 
 def _check_resolved(run: Run) -> None:
@@ -260,7 +251,7 @@ def _check_resolved(run: Run) -> None:
     if gaps.min() < least:
         raise ValueError(
             "x has a cluster of identical points, or one so tight that a mixture cannot resolve "
-            f"its concentration (above {(run.data.x.shape[1] - 1) / (2 * least):.0e}). Fit that "
+            f"its concentration (above {(run.data.dim - 1) / (2 * least):.0e}). Fit that "
             "cluster alone, with VonMisesFisher.fit."
         )
 
