@@ -87,10 +87,11 @@ def test_gpu_tiles_agree_with_the_portable_back_end(rows, dim, gpu_tiles):
     kappa = 10.0 ** torch.linspace(-1, 6, 2 * rows, dtype=torch.float64).view(rows, 2).T
     x, t = sample.draw_points.__wrapped__(loc, kappa, None, None, "vmf", False, 2)
     grad = torch.randn_like(x[:, :1]).expand_as(x)
+    natural = kappa[..., None] * loc / loc.norm(dim=-1, keepdim=True)
     for op, args in [
         (AngleDerivative, (kappa, t, "vmf", dim, torch.float64)),
         (SampleBackward, (grad, x, loc, kappa, t, "vmf", True, False, False)),
-        (SampleBackward, (grad, x, loc, kappa, t, "vmf", True, False, True)),
+        (SampleBackward, (grad, x, natural, kappa, t, "vmf", True, False, True)),
         (SampleBackward, (grad, x, loc, t, t, "given", True, False, False)),
         (Versine, (x, loc, torch.float64)),
         (Versine, (x.view(-1, 1, dim), loc, torch.float64)),
