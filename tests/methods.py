@@ -32,14 +32,16 @@ OF_ANGLES = {
     "angle.sample": _of_angle(lambda angle, u: angle.sample(_sample_shape(angle, u))),
     "radial.log_survival": lambda law, space, x: law.radial.log_survival(x[..., 0]),
 }
-METHODS = ON_MANIFOLD | OF_ANGLES
+METHODS = ON_MANIFOLD | OF_ANGLES | {"log_partition": lambda law, space, x: law.log_partition}
+EXPONENTIAL = "vmf", "natural", "watson", "bingham", "kent", "frames", "rotations"
 SYMMETRIC = "vmf", "natural", "uniform", "power", "cauchy", "saw", "watson"
 
 
 def methods_of(name):
     """A uniform law's mode is NaN."""
     lacks = LAWS[name].lacks + ("mode",) * (not LAWS[name].has_parameters)
-    return [m for m in (METHODS if name in SYMMETRIC else ON_MANIFOLD) if m not in lacks]
+    names = [*ON_MANIFOLD, *(OF_ANGLES if name in SYMMETRIC else ())]
+    return [m for m in names if m not in lacks] + ["log_partition"] * (name in EXPONENTIAL)
 
 
 def program(name, methods):

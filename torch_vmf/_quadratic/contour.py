@@ -68,7 +68,7 @@ WIDTH = 5.4  # in standard deviations of the integrand at the saddle
 REPULSION = 3.6  # a further pole of this order at 0 moves the saddle clear of the singularities
 
 LEAST_VERTEX = REPULSION + 0.5  # There the top coordinate and that pole alone give a slope of 1.
-MOST_STEPS = 30
+MOST_STEPS = 10  # The vertex takes 3 in four dimensions, and 7 in 4,096.
 
 MOST_TAIL_SIZE = 256  # for the kernel, whose product of this many factors stays below 1e120
 
