@@ -111,6 +111,7 @@ def launch_small_matrices(form, size, dim):
     bingham_sample.draw_small(spectrum, x.shape[:1], torch.empty((), dtype=torch.int64), None)
     bingham_sample.Pullback(spectrum, x, x).forward()
     nearest._ORTHONORMALIZE(torch.empty(5, 9))
+    small._products_job(dim)(x)
 
 
 def launch_kent():

@@ -68,7 +68,7 @@ class Cumulants:
         shift = offset - self.log_partition()
         is_simple = first.dtype == torch.float64 and not is_differentiated(first, second)
         if is_simple and is_pairwise(first.shape, second.shape):
-            return _table(first, second, shift, dtype)
+            return dot_table(first, second, shift, dtype)
         return cast(dot(first, second) + shift, dtype)
 
     def mean(self) -> Tensor:
@@ -124,7 +124,7 @@ def inner(first: Tensor, second: Tensor) -> Tensor:
     return dot(first.flatten(-2), second.flatten(-2))
 
 
-def _table(points: Tensor, weights: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
+def dot_table(points: Tensor, weights: Tensor, shift: Tensor, dtype: torch.dtype) -> Tensor:
     """`dot(points, weights) + shift` for many pairs, rounded a piece at a time, in the cache."""
     shape = broadcast_shape(points.shape[:-1], weights.shape[:-1])
     left, right, restore = as_matrices(points, weights, (*shape, 1))

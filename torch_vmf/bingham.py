@@ -8,17 +8,26 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, independent, real
 
+from ._backends.onnx import keeps_digits
 from ._core import validation
 from ._core.distribution import SphericalDistribution
 from ._core.gradients import directions, finite_rows, multiply, nan_unless
+from ._core.op import is_differentiated
 from ._core.rows import normalized
-from ._exponential import Cumulants, ExponentialDistribution, SmallCumulants, kl_from_uniform
+from ._exponential import (
+    Cumulants,
+    ExponentialDistribution,
+    SmallCumulants,
+    dot_table,
+    inner,
+    kl_from_uniform,
+)
 from ._frames.nearest import principal_axis
 from ._oval import BinghamMarginal
 from ._quadratic.bingham_sample import draw
-from ._quadratic.small import MOST_DIMENSIONS
+from ._quadratic.small import MOST_DIMENSIONS, as_linear, has_kernels
 from ._symmetric.distribution import DistributionWithAngle
-from ._tensors.geometry import dot, expanded
+from ._tensors.geometry import dot, expanded, is_pairwise
 from ._tensors.precision import cast, not_negative, result_dtype, to_widest
 from .estimation.axis import mean_and_scatter
 from .estimation.data import ArrayLike, as_points
@@ -150,16 +159,24 @@ class Bingham(ExponentialDistribution, DistributionWithAngle, SphericalDistribut
         matrix, (rows, seed) = to_widest(self._matrix), self._rows_and_seed(shape, generator)
         return self._as_samples(*draw(matrix, rows, seed, generator, "axes", self._validate_args))
 
+    @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        cumulants, (x, is_valid) = self._cumulants(), directions(to_widest(value))
-        dtype = result_dtype(self._dtype, value.dtype)
-        if self.dim <= MOST_DIMENSIONS:  # Then xx' is small, and all pairs take one product.
-            columns = x.movedim(-1, 0).contiguous()
-            outer = (columns[:, None] * columns).movedim((0, 1), (-2, -1))
-            density = cumulants.log_density(outer, offset, dtype)
+        cumulants, dtype = self._cumulants(), result_dtype(self._dtype, value.dtype)
+        matrix, is_small = cumulants.natural, self.dim <= MOST_DIMENSIONS
+        shift = offset - cumulants.log_partition()
+        is_fused = is_small and not is_differentiated(matrix, value) and has_kernels(value)
+        if is_fused and is_pairwise(value.shape, matrix.shape[:-1]):
+            (products, is_valid), weights = as_linear(matrix, value)
+            density = dot_table(products, weights, shift, dtype)
         else:
-            shift = offset - cumulants.log_partition()
-            density = cast(_quadratic_form(cumulants.natural, x) + shift, dtype)
+            x, is_valid = directions(to_widest(value))
+            # Where xx' is small, all pairs take one matrix product.
+            exponent = (
+                inner(x[..., None] * x[..., None, :], matrix)
+                if is_small
+                else _quadratic_form(matrix, x)
+            )
+            density = cast(exponent + shift, dtype)
         return nan_unless(density, cumulants.is_valid, is_valid)
 
 

@@ -47,7 +47,7 @@ def test_compiled_launches(capability):
     assert [(count(launch, "STL"), count(launch, "STG") > 0) for launch in step] == [(0, True)] * 3
     assert len({launch["variant"] for launch in named(launches, "orders")}) == 1
     assert len(named(launches, "families")) == 3
-    assert len(named(launches, "small matrices")) == 5
+    assert len(named(launches, "small matrices")) == 6
     assert len(named(launches, "kent")) == 11 * (capability != 80)
 
     # 32 entries a thread, drawn once, stored 16 bytes at a time, and with no float64 arithmetic.

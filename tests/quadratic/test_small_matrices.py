@@ -155,7 +155,8 @@ def test_a_row_past_the_range_is_nan_without_validation(law, backend):
         law(natural[:2]).log_prob(x)
 
 
-@pytest.mark.parametrize(("law", "size"), [(Rotations, 3), (tv.Bingham, 4)])
+@pytest.mark.parametrize(("law", "size"), [(Rotations, 3), (tv.Bingham, 3), (tv.Bingham, 4)])
+@pytest.mark.interpreted(size=[3], shapes=[((7, 1), (5,))])
 @pytest.mark.parametrize("shapes", [((7, 1), (5,)), ((7,), (5, 1)), ((2, 7, 1), (2, 1, 5))])
 def test_a_table_of_densities_has_the_paired_values(law, size, shapes, backend, monkeypatch):
     monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 1000)

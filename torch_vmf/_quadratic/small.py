@@ -17,13 +17,13 @@ from torch import Tensor
 
 from .._backends.choice import backend_for
 from .._backends.elementwise import Elementwise, new_table
-from .._backends.primitives import Real, Reals, absolute, entry, log, where
+from .._backends.primitives import Real, Reals, absolute, entry, log, rsqrt, where
 from .._backends.tables import Table
-from .._core.gradients import mask_or_none
+from .._core.gradients import Masked, mask_or_none
 from .._core.op import Matrices, Op
 from .._core.validation import LARGEST_PARAMETER, OutOfRangeError, insists_on_range, is_in_range
 from .._tensors.chunks import in_chunks
-from .._tensors.precision import constant, in_float64, widest_dtype
+from .._tensors.precision import constant, in_float64, least_square, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import all_true, has_values
 from .bingham import SERIES_REACH, covariance_from_moments, near_uniform, series
@@ -55,6 +55,7 @@ MOST_DIMENSIONS = 4
 NODES = 16  # in the upper half plane
 
 _CIRCLE_REACH = 0.5  # The circle serves up to this depth.
+_LEAST_SQUARE = least_square(torch.float64)
 _HUGE = 1e10  # A matrix whose entries' sizes add up to more is past the range.
 _LIMIT = 1.01 * LARGEST_PARAMETER  # as in `is_in_range`
 
@@ -92,7 +93,8 @@ def _rules(dim: int) -> tuple[Table, tuple[float, ...]]:
     return Table(np.stack([z.real, z.imag, w.real, w.imag], -1).flat), tuple(polar.ravel().tolist())
 
 
-RULES, _POLAR = ({dim: _rules(dim)[form] for dim in (2, 3, 4)} for form in (0, 1))
+RULES = {dim: _rules(dim)[0] for dim in (2, 3, 4)}
+_POLAR = {dim: _rules(dim)[1] for dim in RULES}
 
 
 def _matrix(m: Reals, is_rotation: int) -> Reals:
@@ -210,6 +212,18 @@ def _covariance(entries: Reals, rules: Table, dim: int, is_rotation: int) -> Rea
     return _adjoint(m, is_rotation)
 
 
+def _products(entries: Reals, dim: int) -> Reals:
+    """Whether a vector has a direction u, and uu' with half its diagonal."""
+    x = leading(entries, dim)
+    square = inner(x, x)
+    is_valid = (square > _LEAST_SQUARE) & (square < math.inf)
+    zero = 0 * where(is_valid, square, 0.0)
+    u = select(is_valid, scale(rsqrt(square), x), filled(zero))
+    a, b, c = scale(u[0], u), scale(u[1], u), u[2] * u[3]
+    flag = (where(is_valid, zero + 1, zero),)
+    return flag + symmetric(scale(0.5, entrywise(u, u)), a[1], a[2], a[3], b[2], b[3], c)
+
+
 def is_small(form: QuadraticForm, natural: Tensor) -> bool:
     return form.dimension(natural) <= MOST_DIMENSIONS
 
@@ -249,6 +263,19 @@ def _covariance_job(form: QuadraticForm, size: int, dim: int) -> Elementwise:
         columns=[spectrum_columns(dim), columns_of(size, size)],
         packed=True,
         cost=150,
+    )
+
+
+@functools.cache
+def _products_job(dim: int) -> Elementwise:
+    return Elementwise(
+        _products,
+        (dim,),
+        torch.float64,
+        picks=[0, *(1 + 4 * i + j for i in range(dim) for j in range(i, dim))],
+        stacked=True,
+        columns=[columns_of(1, dim, 1)],
+        packed=True,
     )
 
 
@@ -342,9 +369,15 @@ def covariance(form: QuadraticForm, spectrum: Tensor, direction: Tensor) -> Tens
         return in_float64(function, spectrum, direction)
     size = direction.shape[-1]
     job = _covariance_job(form, size, spectrum.shape[-1])
-    return (
-        job(spectrum.flatten(-2), direction.flatten(-2))[0].unflatten(-1, (size, size)).contiguous()
-    )
+    (table,) = job(spectrum.flatten(-2), direction.flatten(-2))
+    return table.unflatten(-1, (size, size)).contiguous()
+
+
+def as_linear(matrix: Tensor, x: Tensor) -> tuple[Masked, Tensor]:
+    """Vectors whose dot product is u'Mu, for the direction u of x. They have no gradients."""
+    dim = x.shape[-1]
+    (table,), (i, j) = _products_job(dim)(x), torch.triu_indices(dim, dim, device=x.device)
+    return Masked(table[..., 1:], mask_or_none(table[..., 0] > 0)), (matrix + matrix.mT)[..., i, j]
 
 
 def _plain_summary(
