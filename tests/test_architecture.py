@@ -64,7 +64,7 @@ def test_ops_of_one_name_do_not_replace_each_other():
 
 # From the ground up. The names that are not here are the distributions, which come at "*".
 LAYERS = "_tensors _backends constraints _core _symmetric _saw _quadratic _frames _exponential"
-LAYERS = f"{LAYERS} _oval estimation * mixture __init__ plot pyro sklearn".split()
+LAYERS = f"{LAYERS} estimation * mixture __init__ plot pyro sklearn".split()
 
 
 def layer(path):

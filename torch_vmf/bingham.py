@@ -23,8 +23,8 @@ from ._exponential import (
     kl_from_uniform,
 )
 from ._frames.nearest import principal_axis
-from ._oval import BinghamMarginal
 from ._quadratic.bingham_sample import draw
+from ._quadratic.marginal import BinghamMarginal
 from ._quadratic.small import MOST_DIMENSIONS, as_linear, has_kernels
 from ._symmetric.distribution import DistributionWithAngle
 from ._tensors.geometry import dot, expanded, is_pairwise

@@ -17,10 +17,10 @@ from ._core.distribution import SphericalDistribution
 from ._core.gradients import Masked, all_of, finite_rows, multiply, nan_unless
 from ._core.rows import normalized
 from ._exponential import ExponentialDistribution
-from ._oval import KentMarginal
 from ._quadratic import kent
 from ._quadratic.kent_frame import Exponent, Turn, mean_exponent, orthonormal
 from ._quadratic.kent_sample import SampleKent
+from ._quadratic.marginal import KentMarginal
 from ._symmetric.distribution import DistributionWithAngle
 from ._symmetric.normalizer import term
 from ._symmetric.pairs import kl_from_moments

@@ -56,6 +56,7 @@ def scaled_rotation(scale):
 @pytest.mark.parametrize("start", [None, {"k": torch.zeros(())}], ids=["searched", "given"])
 def test_a_chain_that_cannot_start_reports_the_cause(start, jit):
     kernel = NUTS(scaled_rotation, jit_compile=jit, ignore_jit_warnings=True)
+    MCMC(NUTS(scaled_rotation), 1, 1, disable_progbar=True).run(1.0)  # so that the ops are warm
     with pytest.raises(ValueError, match="above the limit"):
         MCMC(kernel, 1, 1, start, disable_progbar=True).run(1e10)
 

@@ -7,8 +7,8 @@ from torch import Generator, Tensor
 from torch.distributions import register_kl
 
 from .._exponential import Cumulants, SmallCumulants
-from .._oval import RotationMarginal
 from .._quadratic.bingham_sample import draw
+from .._quadratic.marginal import RotationMarginal
 from .._quadratic.spectrum import QUATERNION
 from .._symmetric.distribution import DistributionWithAngle
 from .._tensors.precision import cast, result_dtype, to_widest

@@ -114,7 +114,6 @@ class _Entry:
 @functools.cache
 def _environment() -> str:
     """All that a kernel's machine code depends on, but for the processor."""
-    package = Path(__file__).parents[2]  # Kernels import only from its private modules.
-    sources = [*package.glob("_*.py"), *package.glob("_*/**/*.py")]
+    sources = Path(__file__).parents[2].rglob("*.py")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
     return f"{digest} {sys.version} {numba.__version__} {llvmlite.__version__}"
