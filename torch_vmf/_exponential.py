@@ -301,14 +301,6 @@ class ExponentialDistribution(ManifoldDistribution):
         raise NotImplementedError
 
     @property
-    def _device(self) -> torch.device:
-        return self._like.device
-
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        return self._like.dtype
-
-    @property
     def _dtype(self) -> torch.dtype:
         """The dtype of entropies and divergences."""
         return result_dtype(self._like.dtype)

@@ -81,9 +81,9 @@ class AngularDistribution(BaseDistribution):
 
     @keeps_digits
     def _draw(self, sample_shape: Sequence[int], generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self.law._device)
+        validation.check_generator(generator, self.law.device)
         law = self.law._for_drawing()
-        shape, dtype = law._draw_shape(sample_shape, None), law._sample_dtype
+        shape, dtype = law._draw_shape(sample_shape, None), law.dtype
         t = law._marginal().draw(shape, law._dtype, generator)
         if not is_differentiated(t):
             return self._inside(cast(from_t(t, self._variable), dtype))
@@ -130,12 +130,12 @@ class AngularDistribution(BaseDistribution):
     @property
     @keeps_digits
     def mean(self) -> Tensor:
-        return expanded(cast(self._mean(), self.law._sample_dtype), self._batch_shape)
+        return expanded(cast(self._mean(), self.law.dtype), self._batch_shape)
 
     @property
     @keeps_digits
     def variance(self) -> Tensor:
-        return expanded(cast(self._variance(), self.law._sample_dtype), self._batch_shape)
+        return expanded(cast(self._variance(), self.law.dtype), self._batch_shape)
 
     def _inside(self, value: Tensor) -> Tensor:
         """Move samples that were rounded to an end, where the density may be 0 or infinite."""
@@ -167,7 +167,7 @@ class AngularDistribution(BaseDistribution):
 
     def _read(self, value: Tensor | float, support: Any) -> tuple[Tensor, torch.dtype, torch.Size]:
         """The checked value, and the dtype and shape of the result."""
-        device, dtype = self.law._device, self.law._dtype
+        device, dtype = self.law.device, self.law._dtype
         tensor = validation.as_scalars("value", value, widest_dtype(device), device)
         if tensor.device != device:
             raise ValueError(

@@ -93,7 +93,7 @@ class Saw(DirectedDistribution):
         return new
 
     def _check_members_are_separate(self) -> None:
-        one = torch.ones([1] * len(self._batch_shape), device=self._device)
+        one = torch.ones([1] * len(self._batch_shape), device=self.device)
         if (values := self.log_g(to_widest(one))).numel() > 1:
             raise ValueError(
                 f"log_g holds a batch of its own, of shape {tuple(values.shape)}, which cannot be "
@@ -113,7 +113,7 @@ class Saw(DirectedDistribution):
         return self._marginal(self._dtype).kl_to_uniform().to(self._dtype)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self._device)
+        validation.check_generator(generator, self.device)
         t = self._marginal(self._dtype).draw(shape, self._dtype, generator)
         return self._place(Polar(self._vector, t), "given", shape, generator)
 

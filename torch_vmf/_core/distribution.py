@@ -257,15 +257,6 @@ class ManifoldDistribution(BaseDistribution):
         new._batch_shape = batch_shape
         return new
 
-    @property
-    def _device(self) -> torch.device:
-        raise NotImplementedError
-
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        """Outside autocast."""
-        raise NotImplementedError
-
     def _printed(self, **event_shapes: Sequence[int]) -> str:
         """A `repr` with the values of these parameters or, if there are many, their shapes."""
         shown: dict[str, Any] = {
@@ -277,9 +268,9 @@ class ManifoldDistribution(BaseDistribution):
 
     def _for_drawing(self) -> Self:
         """Under autocast, the law in float32 at least: rounded samples would bias gradients."""
-        if self._sample_dtype.itemsize > 2:
+        if self.dtype.itemsize > 2:
             return self
-        kind = self._device.type
+        kind = self.device.type
         return self._widened() if kind != "meta" and torch.is_autocast_enabled(kind) else self
 
     def _repeatably(
@@ -297,7 +288,7 @@ class ManifoldDistribution(BaseDistribution):
         if not compiler_saves_memory():
             return draw(*args, None)
         # A checkpoint finds the devices whose state it must keep among its arguments.
-        on_device = torch.empty(0, device=self._device)
+        on_device = torch.empty(0, device=self.device)
         return checkpoint(lambda _: draw(*args, None), on_device, use_reentrant=False)
 
     def _draw_shape(self, sample_shape: Sequence[int], generator: Generator | None) -> torch.Size:
@@ -432,14 +423,6 @@ class UniformDistribution(ManifoldDistribution):
 
     def _settings(self) -> dict[str, Any]:
         return {k: v for k, v in super()._settings().items() if k not in ("dtype", "device")}
-
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        return self.dtype
-
-    @property
-    def _device(self) -> torch.device:
-        return self.device
 
     def _widened(self) -> Self:
         return self.to(result_dtype(self.dtype))

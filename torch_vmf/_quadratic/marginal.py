@@ -51,7 +51,7 @@ class OvalMarginal(Marginal):
 
     def draw(self, shape: torch.Size, dtype: torch.dtype, generator: Generator | None) -> Tensor:
         """The law's own sampler is many times faster than its quantiles."""
-        law = self.law.detach().to(widest_dtype(self.law._device))
+        law = self.law.detach().to(widest_dtype(self.law.device))
         t = stop_gradient(self._tangent(law, law._draw(shape, generator)))
         t = t.clamp(torch.finfo(t.dtype).tiny, 1 / torch.finfo(t.dtype).eps)
         if not is_differentiated(self.parameters):
@@ -76,7 +76,7 @@ class OvalMarginal(Marginal):
         return self._apply("draw", y)
 
     def _apply(self, method: str, value: Tensor, upper: bool = False) -> Tensor:
-        value, device = _in_float64(value), self.law._device
+        value, device = _in_float64(value), self.law.device
         flags = self.kind, self.dim, method, upper, is_differentiated(self.parameters, value)
         return OvalAngle.apply(self.parameters, value, *flags).to(widest_dtype(device)).to(device)
 

@@ -38,7 +38,7 @@ class DistributionWithAngle(ManifoldDistribution):
     @property
     def _dtype(self) -> torch.dtype:
         """The dtype of entropies and divergences."""
-        return result_dtype(self._sample_dtype)
+        return result_dtype(self.dtype)
 
     def _marginal(self) -> Marginal:
         raise NotImplementedError
@@ -162,14 +162,6 @@ class DirectedDistribution(SymmetricDistribution):
     @property
     def _parameters(self) -> Parameters:
         return Polar(self._vector, self._concentration)
-
-    @property
-    def _device(self) -> torch.device:
-        return self._vector.device
-
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        return self._vector.dtype
 
     @property
     def _dtype(self) -> torch.dtype:

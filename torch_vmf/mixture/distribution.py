@@ -415,14 +415,6 @@ class VonMisesFisherMixture(SphericalDistribution):
         return validation.joint_shape("x and the distribution", shape, self._batch_shape)
 
     @property
-    def _device(self) -> torch.device:
-        return self._laws._device
-
-    @property
-    def _sample_dtype(self) -> torch.dtype:
-        return self._laws._sample_dtype
-
-    @property
     def _dtype(self) -> torch.dtype:
         return result_dtype(self._logits.dtype, self._laws._dtype)
 
