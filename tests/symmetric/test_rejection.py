@@ -26,7 +26,7 @@ def propose(k, dim, u, v, w):
 def stubborn(monkeypatch):
     """A family that proposes k itself, and never accepts it above 1."""
     family = ModuleType("torch_vmf._symmetric.families.stubborn")
-    vars(family).update(IS_AXIAL=False, ACCEPTANCE=0.5, propose=propose)
+    vars(family).update(IS_AXIAL=False, ACCEPTANCE=0.5, UNIFORMS=3, propose=propose)
     family.nan_if_invalid = common.nan_if_invalid
     monkeypatch.setattr(propose, "__module__", family.__name__)  # Only the package's are bound.
     monkeypatch.setitem(registry._FAMILIES, "stubborn", family)
