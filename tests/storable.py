@@ -16,6 +16,7 @@ from torch.distributions import biject_to, transform_to
 
 import torch_vmf as tv
 import torch_vmf.pyro as tvp
+from torch_vmf.sklearn import VonMisesFisherMixture as Estimator
 
 SUPPORTS = {
     "sphere": (tv.constraints.sphere, (3,)),
@@ -53,6 +54,14 @@ def summary_values(summary):
     textbook = summary.cone(0.9, asymptotic=True)
     is_wider = (textbook < summary.cone(0.9)) & (summary.cone(0.9) < 1.5 * textbook)
     return [getattr(summary, name) for name in names], textbook, is_wider
+
+
+def estimator_values(estimator):
+    x = points()[:, 1].numpy()
+    arrays = estimator.weights_, estimator.means_, estimator.concentrations_
+    results = estimator.predict_proba(x), estimator.score_samples(x)
+    report = estimator.converged_, estimator.n_iter_, estimator.lower_bound_
+    return [torch.tensor(part) for part in (*arrays, *results, *report)]
 
 
 def transform_values(transform, shape):
@@ -161,6 +170,21 @@ def storables():
         "Convergence": Storable(
             lambda: tv.VonMisesFisherMixture.fit(points()[:, 0], 2).convergence,
             lambda report: report._asdict(),
+        ),
+        "estimator": Storable(
+            lambda: Estimator(2, random_state=0).fit(points()[:, 0].numpy()), estimator_values
+        ),
+        "AxialSummary": Storable(
+            lambda: tv.summarize_axes(points()),
+            lambda summary: (summary.axis, summary.eigenvalues, summary.uniformity_pvalue),
+        ),
+        "HypothesisTest": Storable(lambda: tv.uniformity_test(points()), lambda test: [*test]),
+        "oval angle": Storable(
+            lambda: tv.MatrixFisherSO3(numbers(3, 3)).angle, lambda angle: angle.cdf(1.0)
+        ),
+        "mixture with a background": Storable(
+            lambda: tv.VonMisesFisherMixture.fit(points()[:, 0], 1, background=True),
+            lambda law: (law.log_prob(points()), law.bic(points()[:, 0])),
         ),
         "masked and independent": Storable(
             lambda: dist.Independent(tvp.VonMisesFisher(points()[0], 5.0).mask(True), 1),
