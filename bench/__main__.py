@@ -12,7 +12,7 @@ from . import report
 
 MODULES = (
     "sweep sample step cauchy saw log_prob moments angles overlaps process svi fit heads em "
-    "matrix kent wide"
+    "search matrix kent wide"
 ).split()
 
 

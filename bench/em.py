@@ -50,8 +50,8 @@ def results(quick: bool) -> Iterator[Result]:
     yield from _iterations(_documents(2 * rows)[0], TOPICS, window)
     for count in (500,) if quick else (2_500, 10_000):
         x, labels = _points(count, TOPICS, concentration=100.0)
-        yield from _fits(x.numpy(), labels.numpy())
-        yield from _fits(*_documents(count))
+        yield from fits(x.numpy(), labels.numpy())
+        yield from fits(*_documents(count))
 
 
 def _iterations(x: np.ndarray | sparse.csr_array, count: int, window: float) -> Iterator[Result]:
@@ -75,21 +75,23 @@ def _iteration(x: np.ndarray | sparse.csr_array, count: int) -> Callable[[], obj
     return lambda: em.expect(data, em.maximize(data, clusters, torch.zeros_like(clusters.mass)))
 
 
-def _fits(x: np.ndarray | sparse.csr_array, labels: np.ndarray) -> Iterator[Result]:
+def fits(
+    x: np.ndarray | sparse.csr_array, labels: np.ndarray, count: int = TOPICS
+) -> Iterator[Result]:
     """Whole fits with default settings, and how well their labels agree with the true ones."""
     methods = {
-        "torch-vmf": lambda x: fit(x, TOPICS).responsibilities(x).argmax(-1),
-        "KMeans(n_init=10)": lambda x: KMeans(TOPICS, n_init=10, random_state=0).fit_predict(x),
+        "torch-vmf": lambda x: fit(x, count).responsibilities(x).argmax(-1),
+        "KMeans(n_init=10)": lambda x: KMeans(count, n_init=10, random_state=0).fit_predict(x),
     }
     seconds, scores = {}, {}
     for name, method in methods.items():
-        method(x[:100])  # Loads the kernels.
+        method(x[:500])  # Loads the kernels.
         start = time.perf_counter()
         found = method(x)
         seconds[name] = time.perf_counter() - start
         scores[name] = normalized_mutual_info_score(labels, found)
-    yield Result("mixture fit", _case(x, TOPICS), seconds)
-    yield Result("mixture labels", _case(x, TOPICS), scores, "normalised mutual information")
+    yield Result("mixture fit", _case(x, count), seconds)
+    yield Result("mixture labels", _case(x, count), scores, "normalised mutual information")
 
 
 def _case(x: np.ndarray | sparse.csr_array, count: int) -> str:

@@ -374,8 +374,9 @@ def test_swaps_mend_a_start_with_every_seed_at_one_point(shared, monkeypatch):
     assert fit() != pytest.approx([400, 200, 100, 50, 25], abs=5)
 
 
-def test_merge_costs_are_what_the_merged_mixtures_lose(monkeypatch):
-    x, loc = clusters(3, [5, 9, 20], [90, 60, 30])
+@pytest.mark.parametrize(("dim", "kappas"), [(3, [5, 9, 20]), (384, [300, 400, 1e4])])
+def test_merge_costs_are_what_the_merged_mixtures_lose(dim, kappas, monkeypatch):
+    x, loc = clusters(dim, kappas, [90, 60, 30])
     dataset = prepare(read_shard(x, None, Ranks()))
     run = Run(dataset, em.assign(dataset, loc), shared=False)
     monkeypatch.setattr(merging, "chunk_rows", lambda *_: 2)
@@ -383,8 +384,8 @@ def test_merge_costs_are_what_the_merged_mixtures_lose(monkeypatch):
     for one, other in enumerate(partners.tolist()):
         pair = tv.VonMisesFisher.fit(x, law.responsibilities(x)[:, [one, other]].sum(-1))
         weight, third = law.probs[3 - one - other], law.components[3 - one - other]
-        density = weight * third.log_prob(x).exp() + (1 - weight) * pair.log_prob(x).exp()
-        assert_close(costs[one], (law.log_prob(x) - density.log()).mean())
+        merged = (weight.log() + third.log_prob(x)).logaddexp((-weight).log1p() + pair.log_prob(x))
+        assert_close(costs[one], (law.log_prob(x) - merged).mean())
 
 
 @pytest.mark.parametrize("count", [7, 191, 192, 1000])

@@ -42,6 +42,7 @@ _BLOCK = 64  # rows whose neighbours are found in one pass
 _STEPS = 2
 _POWER_STEPS = 6
 _MOST_OVERLAP = 0.3  # of a candidate's mass, with better candidates
+_SAME = 0.1  # Two directions are one if a candidate's log-density falls less between them.
 _MOST_WEIGHT = 0.9
 _LEAST_GAP = 2**-17  # Anything tighter may be rounded copies of one point, which EM will tell.
 
@@ -91,8 +92,8 @@ def survey(run: Run, pool: Dataset, draws: Draws) -> Survey:
     return Survey(log_density, chances, _splits(pool, run, draws))
 
 
-def propose(run: Run, surveyed: Survey, most: int, tried: set[int], draws: Draws) -> Candidates:
-    """Up to `most` that overlap little, best first. None begins with a row that was `tried`."""
+def propose(run: Run, surveyed: Survey, most: int, tried: Tensor, draws: Draws) -> Candidates:
+    """Up to `most` that overlap little, best first. None has a direction that was `tried`."""
     data, count = run.data, max(_LEAST_REFINED, 2 * most)
     log_density, chances, splits = surveyed
     size = _NEIGHBOURS * max(data.ranks.gather(row_size(data.x))) + data.x.shape[1]
@@ -100,12 +101,16 @@ def propose(run: Run, surveyed: Survey, most: int, tried: set[int], draws: Draws
     least = _LEAST_DRAWS_IN_BACKGROUND if run.parameters.background else _LEAST_DRAWS
     for _ in range(0, max(least, 2 * len(run.parameters.loc)), block):
         centres = draw_directions(data, chances, block, draws)
-        best = [_best([*best, _fit_to_neighbours(run, centres, log_density)], count, tried)]
-    if not len((found := best[0]).gains):
-        return _best([splits], most, tried)
+        best = [_best([*best, _fit_to_neighbours(run, centres, log_density)], count)]
+    (found,) = best
     for _ in range(_STEPS + 1):
         found, overlaps = _refine(run, found, log_density)
-    return _best([found.take(overlaps < _MOST_OVERLAP), splits], most, tried)
+    found = _concatenate([found.take(overlaps < _MOST_OVERLAP), splits])
+    for some in tried.split(_BLOCK):
+        products = some @ found.loc.T
+        distances = 1 - (products.abs() if data.is_axial else products)
+        found = found.take((found.concentration * distances > _SAME).all(0))
+    return _best([found], most)
 
 
 def _splits(data: Dataset, run: Run, draws: Draws) -> Candidates:
@@ -141,9 +146,9 @@ def _concatenate(parts: list[Candidates]) -> Candidates:
     return Candidates._make(map(torch.cat, zip(*parts, strict=True)))
 
 
-def _best(parts: list[Candidates], count: int, tried: set[int]) -> Candidates:
+def _best(parts: list[Candidates], count: int) -> Candidates:
     """Up to `count` that share no row with a better one."""
-    every, taken, chosen = _concatenate(parts), set(tried), list[int]()
+    every, taken, chosen = _concatenate(parts), set[int](), list[int]()
     order = every.gains.argsort(descending=True, stable=True)
     for index, rows in zip(order.tolist(), every.rows[order].tolist(), strict=True):
         if len(chosen) < count and taken.isdisjoint(rows):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,7 +15,7 @@ from .._core import validation
 from .._core.distribution import SphericalDistribution
 from .._core.gradients import multiply, nan_unless
 from .._core.op import draw_uniform, is_differentiated
-from .._core.rows import Scale
+from .._core.rows import Length, Scale
 from .._symmetric.normalizer import term
 from .._symmetric.parameters import Polar
 from .._symmetric.sample import draw
@@ -372,8 +373,12 @@ class VonMisesFisherMixture(SphericalDistribution):
 
     def _sparse_log_joint(self, x: SparseRows) -> Tensor:
         """Of shape (n, ..., K), where `x` has length 1 on the batch's axes."""
-        loc, k = self._laws._upcast()._parameters.polar()
-        loc = unit(loc)
+        vector, k = self._laws._parameters.polar()
+        loc, k = vector, to_widest(k)
+        if vector.numel() > 16 * len(x.values):  # Most columns go unread, and are not copied.
+            columns, places = x.columns.unique(return_inverse=True)
+            x, loc = replace(x, columns=places, width=len(columns)), vector[..., columns]
+        loc = to_widest(loc) / Length.apply(vector)[..., None]
         cosines = project(upcast_rows(x), loc.flatten(0, -2)) / lengths(x)
         cosines = with_rank(cosines.T.unflatten(1, loc.shape[:-1]), len(self._batch_shape) + 2)
         densities = term("log_peak", k, self.dim) - k * (1 - cosines).clamp(min=0)

@@ -85,22 +85,24 @@ def _costs(data: Dataset, run: Run, merged: Expectation, partners: Tensor) -> Te
 
     costs = old.log_weights.new_zeros(2, count)
     for rows, _, scores, _ in log_joints(data, *linear_form(data, join(old, new))):
-        top, density, _ = exponentiate(scores[:count], old.background)
-        shares, log_density = scores[:count].div_(density), top.add_(density.log())
-        weights, rest = data.weights[rows].to(scores.dtype), 1 - shares
+        scores, joined = scores.split(count)
+        second = scores.masked_fill(scores == scores.amax(0), -math.inf).amax(0)
+        top, density, _ = exponentiate(scores, old.background)
+        shares, log_density = scores.div_(density), top.add_(density.log())
+        weights, rest, second = data.weights[rows].to(top.dtype), 1 - shares, second - log_density
         if old.background:
-            uniform = old.log_weights.to(scores.dtype)[:, None] - log_density
-            costs[1] -= _log_sum(rest, uniform) @ weights
-        costs[0] -= (
-            _log_sum(rest.sub_(shares[partners]), scores[count:].sub_(log_density)) @ weights
-        )
+            uniform = old.log_weights.to(top.dtype)[:, None] - log_density
+            costs[1] -= _log_sum(rest, uniform, second) @ weights
+        rest.sub_(shares[partners])
+        costs[0] -= _log_sum(rest, joined.sub_(log_density), second) @ weights
     return data.ranks.sum(costs)
 
 
-def _log_sum(share: Tensor, log_share: Tensor) -> Tensor:
-    """log(share + exp(log_share)), with both kept in the range of float32."""
-    other = log_share.clamp_(LEAST_LOG_SHARE, -LEAST_LOG_SHARE).exp_()
-    return other.add_(share.clamp(min=0)).log_()
+def _log_sum(rest: Tensor, log_share: Tensor, second: Tensor) -> Tensor:
+    """log(rest + exp(log_share)). Where rounding has lost `rest`, its log is about `second`."""
+    least = 64 * torch.finfo(rest.dtype).eps
+    sums = log_share.clamp(LEAST_LOG_SHARE, -LEAST_LOG_SHARE).exp_().add_(rest).abs_().log_()
+    return sums.where(rest > least, log_share.clamp_(min=second.clamp(max=math.log(least))))
 
 
 def cheapest_pairs(costs: Tensor, partners: Tensor) -> Tensor:
@@ -110,14 +112,16 @@ def cheapest_pairs(costs: Tensor, partners: Tensor) -> Tensor:
     return order[~is_repeat & (costs[order] < math.inf)]
 
 
-def merge(clusters: Expectation, chosen: Tensor, partners: Tensor, is_axial: bool) -> Expectation:
-    """Merge the chosen components into their partners, but for pairs that meet an earlier one."""
+def merge(
+    clusters: Expectation, chosen: Tensor, partners: Tensor, most: int, is_axial: bool
+) -> Expectation:
+    """Merge the first `most` of the chosen into their partners. No component is in two pairs."""
     taken, disjoint = set[int](), []
     for pair in zip(chosen.tolist(), partners[chosen].tolist(), strict=True):
         if taken.isdisjoint(pair):
             taken.update(pair)
             disjoint.append(pair[0])
-    gone = chosen.new_tensor(disjoint)
+    gone = chosen.new_tensor(disjoint[:most])
     targets = partners[gone]
     kept = torch.ones_like(partners, dtype=torch.bool).index_fill_(0, gone, False)
     joined = _add(clusters, gone, targets, is_axial)

@@ -27,6 +27,7 @@ _POOL_PER_COMPONENT = 128
 # Small problems have many local optima, and their seedings cost little. They get this over n d K.
 _SEEDING_BUDGET = 2**17
 _MOST_SEEDINGS = 50
+_SHARED_SEEDINGS = 3  # Swaps do less for components that cannot differ in width.
 _FIRST_BACKGROUND = 0.1
 # Until the search ends, EM stops at this gain or after this many iterations.
 _ROUGH_TOLERANCE = 1e-4
@@ -35,7 +36,7 @@ _SETTLING_ITERATIONS = 4  # between adding components and merging others
 _PATIENCE = 10  # A swap is given up once it trails by this many times its last gain.
 # Gains over costs, both estimated before EM. Between these ratios, only the best swap is tried.
 _HOPELESS, _PROMISING = 1 / 16, 1 / 4
-# A round fails if it adds less than this to the mean log-density, or this share of the least cost.
+# A round fails if it adds less than this to the mean log-density, or this share of its costs.
 _LEAST_PROGRESS, _LEAST_SHARE = 3e-4, 0.03
 _MOST_FAILURES = 3  # in a row
 _MOST_ROUNDS = 30
@@ -145,7 +146,8 @@ class _Search:
             return self._run(data, assign(data, data.weights.new_zeros(1, data.x.shape[1])))
         if self.options.restarts is None:
             seedings = min(_MOST_SEEDINGS, _SEEDING_BUDGET // (data.points * data.dim * count))
-            return self._restart(range(max(1, seedings)), draws)
+            least = _SHARED_SEEDINGS if self.options.shared_concentration else 1
+            return self._restart(range(max(least, seedings)), draws)
         starts = (range(index, index + 1) for index in range(self.options.restarts))
         return max((self._restart(styles, draws) for styles in starts), key=_log_likelihood)
 
@@ -196,7 +198,7 @@ class _Search:
 
     def _swap(self, run: Run, pool: Dataset, draws: Draws) -> Run:
         most, failures = math.ceil(self.options.components / 4), 0
-        surveyed_run, tried = None, set[int]()
+        surveyed_run, tried = None, run.parameters.loc[:0]
         for _ in range(_MOST_ROUNDS):
             if run is not surveyed_run:
                 costs, partners = merge_costs(run)
@@ -210,10 +212,10 @@ class _Search:
             # After a failure the new components may not merge, which would only undo the swap.
             trial = self._exchange(run, found.take(slice(count)), spare=failures > 0)
             progress = trial.history[-1] - run.history[-1]
-            if progress > max(_LEAST_PROGRESS, _LEAST_SHARE * float(costs[0])):
-                failures, tried = 0, set()
+            if progress > max(_LEAST_PROGRESS, _LEAST_SHARE * float(costs[:count].sum())):
+                failures, tried = 0, tried[:0]
             else:
-                tried.update(found.rows[: count if failures else 0].flatten().tolist())
+                tried = torch.cat([tried, found.loc[: count if failures else 0]])
                 most, failures = max(1, count // 2), failures + 1
             run = max(run, trial, key=_log_likelihood)
             if failures == _MOST_FAILURES:
@@ -227,8 +229,13 @@ class _Search:
         self.advance(trial, iterations=_SETTLING_ITERATIONS)
         while (excess := len(trial.expectation.mass) - count) > 0:
             costs, partners = merge_costs(trial, spared=len(new.gains) * spare)
-            pairs = cheapest_pairs(costs, partners)[:excess]
-            trial = self._run(data, merge(trial.expectation, pairs, partners, data.is_axial))
+            pairs = cheapest_pairs(costs, partners)
+            # Where two pairs meet, one that is nearly as cheap saves another round.
+            limit = costs[pairs[:excess][-1]]
+            pairs = pairs[costs[pairs] <= limit + limit.abs() / 4]
+            trial = self._run(
+                data, merge(trial.expectation, pairs, partners, excess, data.is_axial)
+            )
         return self.advance(trial, rival=run.history[-1])
 
     def _run(self, data: Dataset, start: Expectation) -> Run:

@@ -20,7 +20,7 @@ class Style(NamedTuple):
 
 # Thorough seeding finds more clusters in high dimensions, where distances differ little. Plain
 # seeding makes further starts differ.
-_STYLES = Style(3, 4), Style(1, 2), Style(2, 4), *[Style(1, 2)] * 5
+_STYLES = Style(3, 4), Style(2, 4), Style(3, 4), *[Style(1, 2)] * 9
 _MOST_STEPS = 16
 _TOLERANCE = 5e-4  # relative, in the mean cosine
 # Seeding reads its points once for each seed, so it takes few.
@@ -41,7 +41,7 @@ def choose_seeds(data: Dataset, count: int, index: int, draws: Draws) -> Tensor:
         # Ward's method on the sphere: join the clusters whose sums lose the least length by it.
         losses, partners = choose_partners(clusters, lambda length, _: length, data.is_axial)
         pairs = cheapest_pairs(losses, partners)[:excess]
-        clusters = merge(clusters, pairs, partners, data.is_axial)
+        clusters = merge(clusters, pairs, partners, excess, data.is_axial)
     return _k_means(data, directions(clusters.sums, clusters.lengths))
 
 
