@@ -43,7 +43,7 @@ class VonMisesFisherMixture(DensityMixin, BaseEstimator):
 
     Args:
         n_components: the number of clusters.
-        shared_concentration: whether all clusters have one concentration.
+        shared_concentration: whether all clusters have one concentration. Use it for text.
         tol: EM stops when the mean log-density gains no more than this.
         max_iter: the limit on iterations, for each start.
         n_init: how many starts to search from; by default one.

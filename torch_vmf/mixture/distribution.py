@@ -188,7 +188,8 @@ class VonMisesFisherMixture(SphericalDistribution):
             components: how many; at most the number of distinct points.
             weights: relative weights of shape (n,).
             generator: the source of the random starts.
-            shared_concentration: whether all components have one concentration.
+            shared_concentration: whether all components have one concentration. Use it for text,
+                where groups of nearly equal rows would otherwise take the components.
             background: whether to add a uniform component, for outliers. It comes last, beside
                 the `components` others, and has a concentration of 0.
             restarts: how many starts to search from. By default there is one, which for a small
