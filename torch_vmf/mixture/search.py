@@ -24,7 +24,7 @@ from .seeding import choose_seeds
 # The first iterations take a subsample of large data.
 _LEAST_POOL = 2**13
 _POOL_PER_COMPONENT = 128
-# Small problems have many local optima, and their seedings cost little. They get this over n d K.
+# Small problems have many local optima, and cheap seedings. Their number is this divided by n d K.
 _SEEDING_BUDGET = 2**17
 _MOST_SEEDINGS = 50
 _SHARED_SEEDINGS = 3  # Swaps do less for components that cannot differ in width.
@@ -38,6 +38,7 @@ _PATIENCE = 10  # A swap is given up once it trails by this many times its last 
 _HOPELESS, _PROMISING = 1 / 16, 1 / 4
 # A round fails if it adds less than this to the mean log-density, or this share of its costs.
 _LEAST_PROGRESS, _LEAST_SHARE = 3e-4, 0.03
+_CLEAR_PROGRESS = 100  # in the sum over all points. In large data, a small cluster adds no more.
 _MOST_FAILURES = 3  # in a row
 _MOST_ROUNDS = 30
 _LEAST_GAP_IN_EPS = 512  # Sums give a gap to a few eps, and so a smaller one to worse than 1%.
@@ -198,6 +199,7 @@ class _Search:
 
     def _swap(self, run: Run, pool: Dataset, draws: Draws) -> Run:
         most, failures = math.ceil(self.options.components / 4), 0
+        least = min(_LEAST_PROGRESS, _CLEAR_PROGRESS / run.data.points)
         surveyed_run, tried = None, run.parameters.loc[:0]
         for _ in range(_MOST_ROUNDS):
             if run is not surveyed_run:
@@ -212,7 +214,7 @@ class _Search:
             # After a failure the new components may not merge, which would only undo the swap.
             trial = self._exchange(run, found.take(slice(count)), spare=failures > 0)
             progress = trial.history[-1] - run.history[-1]
-            if progress > max(_LEAST_PROGRESS, _LEAST_SHARE * float(costs[:count].sum())):
+            if progress > max(least, _LEAST_SHARE * float(costs[:count].sum())):
                 failures, tried = 0, tried[:0]
             else:
                 tried = torch.cat([tried, found.loc[: count if failures else 0]])
@@ -233,9 +235,8 @@ class _Search:
             # Where two pairs meet, one that is nearly as cheap saves another round.
             limit = costs[pairs[:excess][-1]]
             pairs = pairs[costs[pairs] <= limit + limit.abs() / 4]
-            trial = self._run(
-                data, merge(trial.expectation, pairs, partners, excess, data.is_axial)
-            )
+            merged = merge(trial.expectation, pairs, partners, excess, data.is_axial)
+            trial = self._run(data, merged)
         return self.advance(trial, rival=run.history[-1])
 
     def _run(self, data: Dataset, start: Expectation) -> Run:
