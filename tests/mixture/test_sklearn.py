@@ -125,6 +125,15 @@ def test_single_iterations_converge_where_one_fit_does(points, dtype):
     assert scores[-1] == pytest.approx(fitted(x).lower_bound_, abs=1e-7)
 
 
+def test_the_state_of_version_0_2_opens(points):
+    model, old = fitted(points), VonMisesFisherMixture.__new__(VonMisesFisherMixture)
+    state = model.__getstate__() | {"distribution_": model.distribution_}
+    del state["means_init"], state["_convergence"]
+    old.__setstate__(state)
+    assert old.get_params() == model.get_params() and old.score(points) == model.score(points)
+    assert old.distribution_.convergence.converged
+
+
 def test_a_pipeline_finds_topics_and_their_number_and_pickles():
     rng, topics = np.random.default_rng(0), np.arange(240) % 3
     words = [[*(10 * t + rng.integers(10, size=12)), *rng.integers(40, size=4)] for t in topics]
