@@ -93,7 +93,7 @@ def test_sparse_rows_pass_gradients_to_a_mixture():
 @pytest.mark.parametrize("form", ["float16 map", "DataFrame", "nullable", "SciPy CSR"])
 @pytest.mark.slow
 def test_no_form_is_copied_whole_or_made_dense(form, tmp_path, monkeypatch):
-    x = documents(12_000, 40)
+    x = documents(30_000, 40)  # A copy must outweigh the three chunks that pandas may hold.
     np.save(tmp_path / "x.npy", x.half().numpy())
     given = FORMS[form](x) if form in FORMS else np.load(tmp_path / "x.npy", mmap_mode="r")
     monkeypatch.setattr("torch_vmf._tensors.chunks._CPU_SCRATCH_BYTES", 4 * 2**16)
