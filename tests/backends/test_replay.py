@@ -1,6 +1,7 @@
 """A call that repeats another's launches gives what the general route gives."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -99,6 +100,17 @@ def test_validation_sees_every_value(bad, place):
         build(vector, k.index_fill(0, torch.tensor(place), bad), None)
     with pytest.raises(ValueError, match="direction must hold"):
         build(vector.index_fill(0, torch.tensor(place), max(bad, 0)), k, None)
+
+
+def test_a_watched_call_frees_its_scratch_memory():
+    def in_chunks(tensors, constants):
+        for chunk in tensors[0].split(1):
+            assert weakref.ref(chunk.new_empty(5))() is None
+        return tensors[0]
+
+    x = torch.zeros(3)
+    for _ in range(3):
+        replay.find_call(in_chunks, [x], ()).run([x])
 
 
 @pytest.mark.slow

@@ -40,9 +40,14 @@ class Watcher(TorchFunctionMode):
         self.allocated: list[Tensor] = []
         self.does_more = False
 
+    def allocate(self, tensor: Tensor) -> None:
+        if not self.does_more:  # A call that works in chunks must be able to free each one.
+            self.allocated.append(tensor)
+
     def launch(self, launcher: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
         """What a launcher does with its tensors is part of the launch."""
-        self.launches.append((launcher, tensors))
+        if not self.does_more:
+            self.launches.append((launcher, tensors))
         token = watching.set(None)
         try:
             return launcher(*tensors)
@@ -55,7 +60,7 @@ class Watcher(TorchFunctionMode):
             return result
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
         if name in _ALLOCATING:
-            self.allocated.append(result)
+            self.allocate(result)
         elif name not in _HARMLESS:
             self.does_more = True
         return result

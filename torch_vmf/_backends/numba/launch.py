@@ -178,7 +178,7 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] =
     def allocate() -> Tensor:
         tensor = empty_on_cpu(*layout)
         if watcher := watching.get():
-            watcher.allocated.append(tensor)
+            watcher.allocate(tensor)
         if is_huge:  # As in NumPy: faulting in small pages outlasts a kernel.
             start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
             size = ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE)
