@@ -105,7 +105,8 @@ def test_validation_sees_every_value(bad, place):
 def test_a_watched_call_frees_its_scratch_memory():
     def in_chunks(tensors, constants):
         for chunk in tensors[0].split(1):
-            assert weakref.ref(chunk.new_empty(5))() is None
+            scratch = weakref.ref(chunk.new_empty(5))
+            assert scratch() is None
         return tensors[0]
 
     x = torch.zeros(3)
