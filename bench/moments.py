@@ -23,7 +23,7 @@ def results(quick: bool) -> Iterator[Result]:
     loc, k, mass = tv.SphericalUniform(16).sample((rows,)), 100 * torch.rand(rows), torch.rand(rows)
     calls = {"Watson.mean": partial(getattr, tv.Watson(loc, k), "mean")}
     seconds = median_seconds(calls | {"loc * 2": partial(loc.mul, 2)}, 0.02 if quick else 0.25)
-    yield Result("moments", f"{rows:,} x 16", seconds)
+    yield Result("moments of axes", f"{rows:,} x 16", seconds)
 
     for dim in (16,) if quick else (3, 16, 768):
         angle = tv.VonMisesFisher.from_direction(torch.ones(dim), k).angle
