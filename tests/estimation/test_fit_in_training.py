@@ -126,7 +126,7 @@ def test_a_class_with_no_estimate_is_nan_and_spoils_no_other(route, corrected, b
         assert all(g.isfinite().all() for g in found)
 
 
-OTHERS = {name: pair for name, pair in weighted_fits() if name not in ("Kent",)}
+OTHERS = dict(weighted_fits())
 
 
 @pytest.mark.parametrize("name", OTHERS)
