@@ -138,12 +138,11 @@ def test_lasting_tensors_are_not_allocated_by_the_calling_thread(monkeypatch):
     assert not any(tensor.is_inference() for tensor in precision._constants.values())
 
 
-def test_the_kernel_cache_depends_on_every_private_module(monkeypatch):
+def test_the_kernel_cache_depends_on_every_module(monkeypatch):
     read, package = [], Path(tv.__file__).parent
     monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or b"")
     compiler._environment.__wrapped__()
-    private = {p for p in package.rglob("*.py") if p.relative_to(package).parts[0][0] == "_"}
-    assert private == set(read)
+    assert set(read) == set(package.rglob("*.py"))
 
 
 @pytest.mark.parametrize("hooks", ["checkpoint", "save_on_cpu"])
