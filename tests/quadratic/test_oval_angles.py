@@ -268,6 +268,12 @@ def test_parameters_past_the_range(name, parameters):
         build(name, huge).angle.icdf(0.3)
 
 
+def test_kent_s_angle_has_the_range_of_its_law():
+    with pytest.raises(ValueError, match=r"above the limit of 1e\+14"):
+        tv.Kent(torch.eye(3), 5e14, 0.0).angle.icdf(0.3)
+    assert tv.Kent(torch.eye(3), 5e14, 0.0, validate_args=False).angle.icdf(0.3).isnan()
+
+
 def test_a_large_bingham_has_none():
     with pytest.raises(ValueError, match="up to dimension 4, but this one has dimension 5"):
         _ = tv.Bingham(torch.eye(5)).angle

@@ -53,7 +53,6 @@ AXES, ROTATIONS, KENT = range(3)
 NOTHING, MEAN, SQUARE, ENTROPY = range(4)  # what is averaged, beside the scores
 
 _REACH = 32  # A tail is integrated until the exponent has fallen this far.
-LARGEST = 1e15  # With larger parameters, that distance would be lost to rounding.
 _MOST_STEPS = 24
 _CONTOUR_NODES = 10
 _WEIGHTS, _ANGLES = 2 + 2 * _CONTOUR_NODES, 4 + 4 * _CONTOUR_NODES  # places in a rule

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Generator, Tensor
 
-from .._core import validation
 from .._core.distribution import without_gradients
 from .._core.gradients import (
     directions,
@@ -14,11 +13,12 @@ from .._core.gradients import (
     nan_unless,
 )
 from .._core.op import is_differentiated
+from .._core.validation import is_in_range
 from .._symmetric.marginal import Marginal, Mirrored, guarded_y
 from .._tensors.precision import float64_device, to_widest, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
-from .._tensors.torch_internals import has_values
-from .angle import AXES, KENT, LARGEST, ONE_DERIVATIVE, ROTATIONS, OvalAngle
+from .angle import AXES, KENT, ONE_DERIVATIVE, ROTATIONS, OvalAngle
+from .kent import LARGEST
 from .small import summarize
 from .spectrum import FORMS
 
@@ -108,12 +108,9 @@ class RotationMarginal(OvalMarginal):
 
 class KentMarginal(OvalMarginal):
     def __init__(self, law: "Kent") -> None:
-        k, x2 = _in_float64(law._concentration), 2 * _in_float64(law._ovalness).abs()
-        has_frame = law._frame.isfinite().flatten(-2).all(-1).to(k.device)
-        is_valid = (k >= 0) & (k <= LARGEST) & (x2 <= LARGEST) & has_frame
-        if law._validate_args and has_values(k):
-            limit = f"above the limit of {LARGEST:.0e}"
-            validation.check_all((is_valid, f"the concentration or twice the ovalness is {limit}"))
+        k, ovalness = map(_in_float64, law._scalars())
+        x2, has_frame = 2 * ovalness.abs(), law._frame.isfinite().flatten(-2).all(-1).to(k.device)
+        is_valid = (k >= 0) & is_in_range(k.maximum(x2 / 2), LARGEST) & has_frame
         parameters = torch.stack(torch.broadcast_tensors(k - x2, x2, torch.zeros_like(k)), -1)
         super().__init__(law, nan_unless(parameters, is_valid, event_rank=1), KENT, 3)
 

@@ -56,7 +56,7 @@ def fit_mixture(
     """Fit a mixture of axial or oval distributions by EM. The heaviest component comes first.
 
     The likelihood has no maximum where a component closes in on a few points, or on a great
-    circle. Such a component keeps the shape that it had before.
+    circle. Such a component keeps its last shape, but a Watson girdle becomes two poles.
 
     Args:
         family: `Watson`, `Bingham` or `Kent`. Watson's components may be girdles up to d = 64.
