@@ -115,7 +115,7 @@ def normalizer(k: Real, rule: Table) -> Terms:
     f, fe, fee, ff, ffe = logs, logs, logs, logs, logs  # e stands for 1 / (1 + x + r)
     while (index < node_count(nodes)) & any_true(pending):
         r, weight = node_and_weight(nodes, index, k)
-        pending, e = r < last, 1 / (1 + x + r)
+        pending, e = pending & (r < last), 1 / (1 + x + r)
         weight = where(pending, weight, 0.0)  # Then no row depends on its neighbours.
         ratio = r * e
         part = weight * ratio
