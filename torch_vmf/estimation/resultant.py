@@ -205,7 +205,9 @@ def _scatter(shard: Shard, mean: Mean, labels: Labels | None = None) -> Resultan
             cosines = project(upcast_rows(chunk), mean.direction.reshape(-1, shape[-1]))
             versines = (1 - cosines / lengths(chunk)).T.reshape(len(chunk), *shape[:-1])
         else:
-            points = with_rank(to_widest(chunk.to_dense()), len(shape) + 1)
+            # In torch 2.16, `to_dense` fails under `vmap` even for a dense tensor.
+            points = chunk if isinstance(chunk, Tensor) else chunk.to_dense()
+            points = with_rank(to_widest(points), len(shape) + 1)
             axes = mean.direction
             axes = axes if labels is None else of_each_row(axes, labels.of(rows))
             versines = versine(points.expand(-1, *shape), axes)
