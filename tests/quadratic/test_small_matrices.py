@@ -100,11 +100,16 @@ def test_cumulants_with_no_wait(case, no_waits):
     assert_agrees_with_the_moving_contour(case)
 
 
+def draws(spectrum, count):
+    rows, seed = torch.zeros(count, len(spectrum)), torch.tensor(7)
+    return bingham_sample.SampleSmallBingham(spectrum, spectrum, rows, seed, None, "axes").forward()
+
+
 def assert_samples_have_the_scatter(case, count=400):
     """In the eigenbasis, where a tight distribution's small coordinates count as much."""
     family, natural, _ = parameters(case)
     spectrum = small.summarize(natural[::3], family, False)[0].spectrum()
-    x = bingham_sample.draw_small(spectrum, torch.Size([count, 13]), torch.tensor(7), None)
+    x = draws(spectrum, count)
     local = (x[..., None, :] @ spectrum[..., :-1, :])[..., 0, :]
     products = local[..., None] * local[..., None, :]
 
@@ -133,7 +138,7 @@ def test_the_gradient_of_samples_is_that_of_any_dimension(case, backend):
     family, natural, _ = parameters(case)
     with tv.use_backend("portable"):
         spectrum = small.summarize(natural, family, False)[0].spectrum()
-        x = bingham_sample.draw_small(spectrum, torch.Size([2, 37]), torch.tensor(7), None)
+        x = draws(spectrum, 2)
         expected = bingham_sample.pull_back(spectrum, x, cotangent := torch.randn_like(x))
     actual = bingham_sample.Pullback.apply(spectrum, x, cotangent)
     assert_rows_close(actual, expected, 1e-9 * largest(expected))

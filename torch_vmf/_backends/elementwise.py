@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._tensors.chunks import chunks, distinct
 from .._tensors.geometry import broadcast_shape
-from .._tensors.precision import to_widest
+from .._tensors.precision import to_widest, widest_dtype
 from .binding import Choices
 from .choice import with_kernels
 from .fusion import evaluate
@@ -38,6 +38,7 @@ class Elementwise:
         stacked: whether the results come as one table: see `new_table`.
         columns: for each tensor that is such a table, which of its columns the formula takes.
         packed: whether the formula takes its entries as one tuple, as suits a matrix.
+        is_random: whether the last tensor is a seed: see `draw`.
         choices: names for binding to replace.
         cost: roughly, nanoseconds for each entry on a CPU.
     """
@@ -52,12 +53,13 @@ class Elementwise:
         stacked: bool = False,
         columns: Sequence[Sequence[int] | None] = (),
         packed: bool = False,
+        is_random: bool = False,
         choices: Choices = (),
         cost: float = 10,
     ) -> None:
         self.formula, self.constants, self.dtype = formula, tuple(constants), dtype
         self.picks, self.stacked, self.columns = tuple(picks), stacked, dict(enumerate(columns))
-        self.packed, self.choices, self.cost = packed, choices, cost
+        self.packed, self.is_random, self.choices, self.cost = packed, is_random, choices, cost
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         return run(tensors[0], self, tensors)
@@ -70,7 +72,7 @@ class Elementwise:
     def fields(self, forms: Sequence[Form]) -> tuple[torch.Size, list[Field], list[Field]]:
         """The broadcast shape, the arguments and the results, whose tensors follow the others."""
         given = []
-        for index, form in enumerate(forms):
+        for index, form in enumerate(forms[: len(forms) - self.is_random]):
             if (columns := self.columns.get(index)) is None:
                 given.append(Field(index, 0, form))
             else:
@@ -117,3 +119,15 @@ def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tenso
         for target, value in zip(targets, evaluate(entries, *call), strict=True):
             target[chunk] = value
     return results
+
+
+@with_kernels("numba", "triton", when=lambda like, *_: widest_dtype(like.device) == torch.float64)
+def draw(
+    like: Tensor, job: Elementwise, tensors: Sequence[Tensor], portable: Callable[[], Tensor]
+) -> Tensor:
+    """The table of a random job. Plain torch has no counter-based generator, so it calls `portable`.
+
+    After its entries, the formula takes the seed and their index, as integers. Its global
+    `four_uniforms(seed, index, round)` is bound to the back end's, which gives values in (0, 1].
+    """
+    return portable()

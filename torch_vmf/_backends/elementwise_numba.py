@@ -11,15 +11,16 @@ from torch import Tensor
 
 from .elementwise import Elementwise, new_table
 from .numba.compiler import inlined
-from .numba.lanes import LANES, Lanes, lanes_at
+from .numba.lanes import LANES, Lanes, lane_numbers, lanes_at
 from .numba.launch import Allocate, Kernel, Launch, allocator, constant
 from .numba.memory import BLOCK, Pointer, advance, on_stack, pointer_to, stack
+from .numba.random import four_uniforms
 from .numba.rows import describe, read_block, write_block
 from .operands import Form, cached_plan, form
 
-# Binding replaces these three.
+# Binding replaces these four. SEED is the seed's place among the tensors, or 0 if there is none.
 formula: Any = None
-ARGUMENTS, PACKED = 0, False
+ARGUMENTS, PACKED, SEED = 0, False, 0
 
 
 def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -27,6 +28,10 @@ def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tenso
     results = [allocate() for allocate in allocators]
     launch(*tensors, *results)
     return results
+
+
+def draw(like: Tensor, job: Elementwise, tensors: Sequence[Tensor], portable: Any) -> Tensor:
+    return run(like, job, tensors)[0]
 
 
 @cached_plan
@@ -40,12 +45,13 @@ def _plan(job: Elementwise, *forms: Form) -> tuple[Launch, list[Allocate]]:
         for field, layout, pick in zip(given + results, described, picks, strict=True)
     ]
     choices = ("formula", job.formula), ("ARGUMENTS", len(given)), ("PACKED", job.packed)
+    random = ("SEED", job.is_random * (len(forms) - 1)), ("four_uniforms", four_uniforms)
     launch = _elementwise.plan(
         shape.numel(),
         job.cost,
         results[-1].tensor + 1,
         (constant(fields), len(fields), job.constants),
-        choices=job.choices + choices,
+        choices=job.choices + choices + random,
         held=described,
     )
     if not job.stacked:
@@ -99,7 +105,9 @@ def _elementwise(
             read_block(advance(given, index * BLOCK), address, layout, first, count)
         for lane in range(0, count, LANES):
             entries = _load_arguments(advance(given, lane), ARGUMENTS)
-            arguments = ((entries,) if PACKED else entries) + constants
+            index_of_lane = lane_numbers() + (first + lane)
+            random = (pointer_to(np.int64, addresses[SEED])[0], index_of_lane) if SEED else ()
+            arguments = ((entries,) if PACKED else entries) + random + constants
             results = _store_results(lane, formula(*arguments))
         for index in range(ARGUMENTS, field_count):
             address, layout, pick = _field(fields, addresses, index)

@@ -11,10 +11,11 @@ from .elementwise import Elementwise
 from .operands import Form, cached_plan, form
 from .tables import Table
 from .triton.launch import Kernel
+from .triton.random import four_uniforms
 from .triton.rows import layout_of, locate, program_rows, read, scalar_tile, write
 
-formula: Any = None  # Binding replaces these two.
-PACKED = False
+formula: Any = None  # Binding replaces these three.
+PACKED, SEEDS = False, 0
 
 
 def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -25,6 +26,10 @@ def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tenso
     return results
 
 
+def draw(like: Tensor, job: Elementwise, tensors: Sequence[Tensor], portable: Any) -> Tensor:
+    return run(like, job, tensors)[0]
+
+
 @cached_plan
 def _plan(job: Elementwise, device: torch.device, *forms: Form) -> tuple[Any, ...]:
     """Tables come before ints among a formula's constants."""
@@ -33,9 +38,10 @@ def _plan(job: Elementwise, device: torch.device, *forms: Form) -> tuple[Any, ..
     layouts = tuple(layout_of(shape, field.form) for field in given)
     offsets = tuple(field.offset for field in given + results)
     rest = layouts, offsets, job.picks, job.constants[len(tables) :]
-    places = [field.tensor for field in given + results]
+    places = [field.tensor for field in given + results] + [len(forms) - 1] * job.is_random
     total, choices = shape.numel(), (*job.choices, ("formula", job.formula), ("PACKED", job.packed))
-    launch = _elementwise.plan(scalar_tile(total), total, *rest, choices=choices)
+    random = ("SEEDS", int(job.is_random)), ("four_uniforms", four_uniforms)
+    launch = _elementwise.plan(scalar_tile(total), total, *rest, choices=choices + random)
     return launch, shape, places, tables
 
 
@@ -55,7 +61,9 @@ def _map(
         arguments += (read(pointers[n] + offsets[n] + locate(row, layouts[n])).to(tl.float64),)
     if PACKED:
         arguments = (arguments,)
-    for n in tl.static_range(len(offsets), len(pointers)):
+    if SEEDS:
+        arguments += (tl.load(pointers[len(offsets)]), row)
+    for n in tl.static_range(len(offsets) + SEEDS, len(pointers)):
         arguments += (pointers[n],)
     results = formula(*(arguments + FLAGS))  # Triton 3.6 cannot unpack a constant by itself.
     for n in tl.static_range(len(layouts), len(offsets)):

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from .._backends.choice import with_kernels
+from .._backends import elementwise
 from .._core.gradients import Masked, finite_rows, forbid_derivative
 from .._core.numerics import (
     find_root,
@@ -34,7 +34,7 @@ from .._tensors.precision import float64_device, in_float64
 from .._tensors.stop_gradient import stop_gradient
 from .contour import NODES, resolvent_moments, tail_moments
 from .small import MOST_DIMENSIONS, has_kernels, is_small, summarize
-from .small_sample import LEAST_FIRST, MOST_PROPOSALS, pull_back_small
+from .small_sample import LEAST_FIRST, MOST_PROPOSALS, draw_job, pull_back_small
 from .spectrum import FORMS, QuadraticForm
 
 _NO_SECOND_DERIVATIVE = "samples have no second derivative in `matrix` or in `natural`"
@@ -94,7 +94,10 @@ class SampleSmallBingham(Op, name="SampleSmallBingham"):
     keeps_result = True
 
     def forward(self) -> Tensor:
-        return draw_small(self.spectrum, self.rows.shape, self.seed, self.generator)
+        _, spectrum, rows, seed, generator, _ = self.arguments
+        job, tensors = draw_job(spectrum.shape[-1]), (spectrum.flatten(-2), rows, seed)
+        portable = partial(_draw_small, spectrum, rows.shape, seed, generator)
+        return elementwise.draw(spectrum, job, tensors, portable).contiguous()
 
     def fake(self) -> Tensor:
         return self.empty(self.spectrum.shape[-1])
@@ -178,8 +181,7 @@ def _in_rounds(shape: torch.Size, generator: Generator, spectrum: Tensor) -> Ten
     return dot(spectrum[..., :-1, :], x.view(*shape, 1, dim))
 
 
-@with_kernels("numba", "triton", when=lambda spectrum, *_: spectrum.dtype == torch.float64)
-def draw_small(
+def _draw_small(
     spectrum: Tensor, shape: torch.Size, seed: Tensor, generator: Generator | None
 ) -> Tensor:
     """Off the CPU, a look at which proposals passed would be a wait, so all are made at once."""
@@ -194,7 +196,7 @@ def draw_small(
 
     precisions = _precisions(spectrum).expand(*shape, dim)
     x = in_chunks(first_to_pass, 16 * dim * MOST_PROPOSALS, 1, precisions)
-    return dot(spectrum[..., :-1, :], x[..., None, :]).contiguous()
+    return dot(spectrum[..., :-1, :], x[..., None, :])
 
 
 def _precisions(spectrum: Tensor) -> Tensor:

@@ -25,8 +25,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
-from .._backends.choice import with_kernels
-from .._backends.elementwise import Elementwise
+from .._backends.elementwise import Elementwise, draw
 from .._backends.primitives import (
     Real,
     absolute,
@@ -45,7 +44,7 @@ from .._core.gradients import forbid_derivative, fused_scale_gradient
 from .._core.numerics import first_accepted, parameter_index, seeded_generator
 from .._core.op import Gradients, Needs, Op, Scalars, Vectors, scale_gradient
 from .._tensors.chunks import chunks
-from .._tensors.precision import float64_device, in_float64, to_widest, widest_dtype
+from .._tensors.precision import float64_device, in_float64, to_widest
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import has_values
 from .contour import unit_complex
@@ -65,10 +64,12 @@ class SampleKent(Op, name="SampleKent"):
     keeps_result = True
 
     def forward(self) -> Tensor:
-        return draw_points(self.k, self.b, self.rows.shape, self.seed, self.generator)
+        k, b, rows, seed, generator = self.arguments
+        portable = partial(_draw_points, k, b, rows.shape, seed, generator)
+        return draw(k, _FIRST_POINT, (k, b, rows, seed), portable)
 
     def fake(self) -> Tensor:
-        return self.empty(3, dtype=widest_dtype(self.k.device))
+        return empty_table(self.k, self.batch_shape(), 3)
 
     def pullback(self, grad: Tensor, needs: Needs, x: Tensor) -> Gradients:
         jacobian = Velocity.apply(*map(stop_gradient, (self.k, self.b, x))).unflatten(-1, (2, 3))
@@ -163,16 +164,16 @@ def propose(e: Envelope, radial: Real, angular: Real, level: Real) -> Any:
     return where(flips, -x1, x1), where(swaps, x3, x2), where(swaps, x2, x3), is_rejected
 
 
-uniforms_for: Any = None  # Each kernel binds this to its back end's random numbers.
+four_uniforms: Any = None  # Binding replaces this.
 
 
-def first_point(k: Real, b: Real, seed: Any, row: Any) -> Any:
+def _first_point(k: Real, b: Real, row: Real, seed: Any, index: Any) -> Any:
     """The first proposal that is accepted, or NaN."""
     e = envelope(k, b)
     x1, x2, x3, made = k * math.nan, k * math.nan, k * math.nan, 0
     is_pending = e.k >= 0
     while (made < MOST_PROPOSALS) & any_true(is_pending):
-        radial, angular, level = uniforms_for(seed, row, made, k)
+        radial, angular, level, _ = four_uniforms(seed, index, made)
         y1, y2, y3, is_rejected = propose(e, radial, angular, level)
         is_new = is_pending & ~is_rejected
         x1, x2, x3 = where(is_new, y1, x1), where(is_new, y2, x2), where(is_new, y3, x3)
@@ -180,15 +181,20 @@ def first_point(k: Real, b: Real, seed: Any, row: Any) -> Any:
     return x1, x2, x3
 
 
-@with_kernels("numba", "triton")
-def draw_points(
+_FIRST_POINT = Elementwise(
+    _first_point, (), torch.float64, picks=range(3), stacked=True, is_random=True, cost=60
+)
+
+
+def _draw_points(
     k: Tensor, b: Tensor, shape: torch.Size, seed: Tensor, generator: Generator | None
 ) -> Tensor:
     k, b = torch.broadcast_tensors(to_widest(k.detach()), to_widest(b.detach()))
+    out = empty_table(k, shape, 3)
     if float64_device(k).type == "cpu" and has_values(k):
-        return in_float64(partial(_with_retries, shape, seeded_generator(seed)), k, b)
+        return out.copy_(in_float64(partial(_with_retries, shape, seeded_generator(seed)), k, b))
     # Looking at the failures would mean a wait, so all proposals are made at once.
-    parts, out = envelope(k, b), k.new_empty((*shape, 3))
+    parts = envelope(k, b)
     for chunk in chunks(shape, 160 * MOST_PROPOSALS, k):
         some = [part.expand(shape)[chunk] for part in parts]
         x, is_rejected = _proposals(some, (MOST_PROPOSALS, *some[0].shape), generator)

@@ -2,11 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from .._backends.elementwise import Elementwise
 from .._backends.primitives import (
@@ -49,7 +48,7 @@ from .tuples import (
 MOST_PROPOSALS = 96  # At least 44% pass, so all fail, and leave NaN, less than once in 2^80.
 LEAST_FIRST = 1e-8  # Terms of order 1 / x_1 cancel. Moving x_1 this far changes the rest as much.
 
-four_uniforms: Any = None  # Binding replaces this: see `draw_with`.
+four_uniforms: Any = None  # Binding replaces this.
 
 
 def _on_circle(radius: Real, u: Real) -> Reals:
@@ -58,8 +57,8 @@ def _on_circle(radius: Real, u: Real) -> Reals:
     return radius * (2 * sine * cosine), radius * ((cosine - sine) * (cosine + sine))
 
 
-def _draw(entries: Reals, dim: int) -> Reals:
-    """Of a spectrum, a seed and a row. Only a Gaussian's direction counts, so it is never drawn."""
+def _draw(entries: Reals, seed: Any, index: Any, dim: int) -> Reals:
+    """Of a spectrum. Only a Gaussian's direction counts, so it is never drawn."""
     doubled = scale(2.0, entries[16:20])
     one = 0 * doubled[0] + 1
     inverse = leading(reciprocal(add(filled(one), doubled)), dim)
@@ -68,7 +67,7 @@ def _draw(entries: Reals, dim: int) -> Reals:
     widths = rsqrt(p[0]), rsqrt(p[1]), rsqrt(p[2]), rsqrt(p[3])
     x, is_pending, made = filled(one * math.nan), one > 0, 0
     while (made < MOST_PROPOSALS) & any_true(is_pending):
-        u, v, w, level = four_uniforms(entries[20], entries[21], made)
+        u, v, w, level = four_uniforms(seed, index, made)
         direction = leading(_on_circle(sqrt(u), v) + _on_circle(sqrt(1 - u), w), dim)
         proposal = entrywise(direction, widths)
         ratio = inner(direction, direction) / (dim * inner(proposal, proposal))
@@ -154,7 +153,7 @@ def _pull_back(entries: Reals, rules: Table, weideman: Table, dim: int) -> Reals
 
 
 @functools.cache
-def _draw_job(uniforms: Callable[..., Any], dim: int) -> Elementwise:
+def draw_job(dim: int) -> Elementwise:
     return Elementwise(
         _draw,
         (dim,),
@@ -163,7 +162,7 @@ def _draw_job(uniforms: Callable[..., Any], dim: int) -> Elementwise:
         stacked=True,
         columns=[spectrum_columns(dim)],
         packed=True,
-        choices=(("four_uniforms", uniforms),),
+        is_random=True,
         cost=100,
     )
 
@@ -180,24 +179,6 @@ def _pull_back_job(dim: int) -> Elementwise:
         packed=True,
         cost=600,
     )
-
-
-def draw_with(
-    run: Callable[..., Any],
-    uniforms: Callable[..., Any],
-    spectrum: Tensor,
-    shape: torch.Size,
-    seed: Tensor,
-    generator: Generator | None,
-) -> Tensor:
-    """Given one back end's `run` for elementwise jobs, and its random numbers.
-
-    A formula takes only reals, so the seed and each row's index travel as the bits of two.
-    `uniforms(seed, row, round)` makes four values in (0, 1] from those.
-    """
-    rows = torch.arange(shape.numel(), device=seed.device).view(torch.float64).view(shape)
-    tensors = spectrum.flatten(-2), seed.view(torch.float64), rows
-    return run(spectrum, _draw_job(uniforms, spectrum.shape[-1]), tensors)[0].contiguous()
 
 
 def pull_back_small(spectrum: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:

@@ -76,11 +76,14 @@ def three_uniforms(one: Any, two: Any, model: Any) -> Any:
     )
 
 
-def four_uniforms(seed: Real, row: Real, round: int) -> tuple[Real, Real, Real, Real]:
-    """In float64, from a seed and a row's index that are held as the bits of float64 lanes."""
-    key, index = bits_as(seed, np.int64), bits_as(row, np.int64)
-    (a, b), (c, d) = philox(key, index, 2 * round), philox(key, index, 2 * round + 1)
-    return _double(a), _double(b), _double(c), _double(d)
+def four_uniforms(seed: int, index: Any, round: int) -> tuple[Real, Real, Real, Real]:
+    """In float64. Where the last goes unused, the compiler drops its counter."""
+    (one, two), last = (
+        philox(seed, index, 2 * round),
+        _double(philox(seed, index, 2 * round + 1)[0]),
+    )
+    u, v, w = three_uniforms(one, two, last)
+    return u, v, w, last
 
 
 @by_type

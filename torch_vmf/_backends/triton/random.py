@@ -38,10 +38,9 @@ def uniforms(
     return a, b, c, d
 
 
-def four_uniforms(seed: tl.tensor, row: tl.tensor, round: tl.tensor) -> tl.tuple:
-    """In float64, from a seed and a row's index that are held as the bits of float64 blocks."""
-    key, index = seed.to(tl.int64, bitcast=True)[:, None], row.to(tl.int64, bitcast=True)
-    a, b, c, d = uniforms(key, index, round + tl.arange(0, 1), ANGLE_STREAM, tl.float64)
+def four_uniforms(seed: tl.tensor, index: tl.tensor, round: tl.tensor) -> tl.tuple:
+    """In float64."""
+    a, b, c, d = uniforms(seed, index, round + tl.arange(0, 1), ANGLE_STREAM, tl.float64)
     return tl.ravel(a), tl.ravel(b), tl.ravel(c), tl.ravel(d)
 
 
