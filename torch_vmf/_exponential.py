@@ -12,13 +12,12 @@ cotangent to the next cumulant.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from ._backends.onnx import keeps_digits
-from ._core import validation
 from ._core.distribution import ManifoldDistribution, UniformDistribution
 from ._core.gradients import finite_rows, limit_derivatives, nan_unless
 from ._core.op import (
@@ -38,7 +37,7 @@ from ._quadratic.kent import NO_FOURTH_CUMULANT
 from ._quadratic.spectrum import FORMS
 from ._tensors.chunks import in_chunks, rows_per_chunk
 from ._tensors.geometry import as_matrices, broadcast_shape, dot, expanded, is_pairwise
-from ._tensors.precision import cast, in_float64, not_negative, result_dtype
+from ._tensors.precision import cast, in_float64, not_negative
 from ._tensors.stop_gradient import stop_gradient
 
 
@@ -149,11 +148,14 @@ class FirstCumulants(Op, name="FirstCumulants"):
     outputs, waits = 3, True
 
     def forward(self) -> tuple[Tensor, ...]:
-        return family_moments(*self.arguments)
+        if self.family in FORMS and self.saves:
+            return _evaluate("moments_and_saved", [self.natural], self.family)
+        return *_evaluate("moments", [self.natural], self.family), self.fake()[2]
 
     def fake(self) -> tuple[Tensor, ...]:
-        saved = self.natural.new_empty(saved_shape(*self.arguments))
-        return self.empty(), self.empty(*self.natural.shape[-2:]), saved
+        form = FORMS.get(self.family)
+        dim = form.dimension(self.natural) if form and self.saves else 0
+        return self.empty(), self.empty(*self.natural.shape[-2:]), self.empty(2 * dim + 1, dim)
 
 
 class LogPartition(KnownValue, name="LogPartition"):
@@ -203,7 +205,9 @@ class Covariance(Op, name="Covariance"):
     waits = True
 
     def forward(self) -> Tensor:
-        return family_covariance(*self.arguments)
+        if self.saved.shape[-1]:
+            return _evaluate("covariance_from_saved", [self.saved, self.direction], self.family)
+        return _evaluate("covariance", [self.natural, self.direction], self.family)
 
     def fake(self) -> Tensor:
         return self.empty(*self.natural.shape[-2:])
@@ -235,7 +239,7 @@ class ThirdCumulant(Op, name="ThirdCumulant"):
     waits = True
 
     def forward(self) -> Tensor:
-        return third_cumulant((self.natural, self.first, self.second), self.family)
+        return _evaluate("third_cumulant", self.arguments[:3], self.family)
 
     def fake(self) -> Tensor:
         return self.empty(*self.natural.shape[-2:])
@@ -247,30 +251,6 @@ class ThirdCumulant(Op, name="ThirdCumulant"):
             along(self.second) if needs[1] else None,
             along(self.first) if needs[2] else None,
         )
-
-
-def family_moments(natural: Tensor, saves: bool, family: str) -> tuple[Tensor, ...]:
-    if family in FORMS and saves:
-        return _evaluate("moments_and_saved", [natural], family)
-    empty = natural.new_empty(saved_shape(natural, saves, family))
-    return *_evaluate("moments", [natural], family), empty
-
-
-def saved_shape(natural: Tensor, saves: bool, family: str) -> Sequence[int]:
-    dim = FORMS[family].dimension(natural) if family in FORMS and saves else 0
-    return *natural.shape[:-2], 2 * dim + 1, dim
-
-
-def family_covariance(
-    natural: Tensor, saved: Tensor | None, direction: Tensor, family: str
-) -> Tensor:
-    if saved is not None and saved.shape[-1]:
-        return _evaluate("covariance_from_saved", [saved, direction], family)
-    return _evaluate("covariance", [natural, direction], family)
-
-
-def third_cumulant(matrices: Sequence[Tensor], family: str) -> Tensor:
-    return _evaluate("third_cumulant", matrices, family)
 
 
 def _evaluate(name: str, matrices: Sequence[Tensor], family: str) -> Any:
@@ -295,55 +275,35 @@ class ExponentialDistribution(ManifoldDistribution):
         log = nan_unless(cumulants.log_partition(), cumulants.is_valid)
         return expanded(cast(log, self._dtype), self._batch_shape)
 
-    @property
-    def _like(self) -> Tensor:
-        """The parameter whose dtype and device the samples have."""
-        raise NotImplementedError
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        """The dtype of entropies and divergences."""
-        return result_dtype(self._like.dtype)
-
     def _cumulants(self) -> Cumulants:
         raise NotImplementedError
 
     def _rows_and_seed(self, shape: torch.Size, generator: Generator | None) -> tuple[Tensor, ...]:
         """The arguments that every sampling op takes after the parameter."""
-        validation.check_generator(generator, self._like.device)
-        return self._like.new_zeros(()).expand(shape), new_seed(self._like, generator)
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        return zero.expand(shape), new_seed(zero, generator)
 
     def _as_samples(self, points: Tensor, *masks: Tensor | None) -> Tensor:
         """In the dtype of samples, with NaN where a mask is false."""
-        return cast(nan_unless(points, *masks, event_rank=len(self._event_shape)), self._like.dtype)
+        return cast(nan_unless(points, *masks, event_rank=len(self._event_shape)), self.dtype)
 
     def _as_moment(self, points: Tensor, *masks: Tensor | None) -> Tensor:
         return expanded(self._as_samples(points, *masks), self._batch_shape + self._event_shape)
-
-    def _as_log_density(self, density: Tensor, value: Tensor, *masks: Tensor | None) -> Tensor:
-        return cast(nan_unless(density, *masks), result_dtype(self._dtype, value.dtype))
-
-    def _check_value(self, value: Tensor) -> None:
-        super()._check_value(value)
-        validation.check_same_device("value", value, "the distribution", self._like)
 
     def _kl_to_uniform(self) -> Tensor:
         cumulants = self._cumulants()
         return cast(nan_unless(cumulants.kl_to_uniform(), cumulants.is_valid), self._dtype)
 
-    def _kl_to(self, other: Self) -> Tensor:
-        shape = self._joint_shape(other)
-        validation.check_same_device("p", self._like, "q", other._like)
-        return expanded(
-            cast(self._divergence(other), result_dtype(self._dtype, other._dtype)), shape
-        )
 
-    def _divergence(self, other: Self) -> Tensor:
-        p, q = self._cumulants(), other._cumulants()
-        return nan_unless(p.kl_to(q), p.is_valid, q.is_valid)
+def kl_within_family(
+    p: ExponentialDistribution, q: ExponentialDistribution, dtype: torch.dtype
+) -> Tensor:
+    first, second = p._cumulants(), q._cumulants()
+    return nan_unless(first.kl_to(second), first.is_valid, second.is_valid)
 
 
-def kl_from_uniform(p: UniformDistribution, q: ExponentialDistribution) -> Tensor:
-    shape, cumulants = p._joint_shape(q), q._cumulants()
-    kl = nan_unless(cumulants.kl_from_uniform(), cumulants.is_valid)
-    return expanded(cast(kl, result_dtype(p.dtype, q._dtype)), shape)
+def kl_from_uniform(
+    p: UniformDistribution, q: ExponentialDistribution, dtype: torch.dtype
+) -> Tensor:
+    cumulants = q._cumulants()
+    return nan_unless(cumulants.kl_from_uniform(), cumulants.is_valid)

@@ -5,12 +5,11 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, independent, real
 
 from ._backends.onnx import keeps_digits
 from ._core import validation
-from ._core.distribution import SphericalDistribution
+from ._core.distribution import SphericalDistribution, register_divergence
 from ._core.gradients import directions, finite_rows, multiply, nan_unless
 from ._core.op import is_differentiated
 from ._core.rows import normalized
@@ -21,6 +20,7 @@ from ._exponential import (
     dot_table,
     inner,
     kl_from_uniform,
+    kl_within_family,
 )
 from ._frames.nearest import principal_axis
 from ._quadratic.bingham_sample import draw
@@ -146,10 +146,6 @@ class Bingham(ExponentialDistribution, DistributionWithAngle, SphericalDistribut
         scatter = nan_unless(cumulants.mean(), cumulants.is_valid, event_rank=2)
         return expanded(cast(scatter, self._matrix.dtype), self.matrix.shape)
 
-    @property
-    def _like(self) -> Tensor:
-        return self._matrix
-
     def _cumulants(self) -> Cumulants:
         if self.dim <= MOST_DIMENSIONS:
             return SmallCumulants(to_widest(self._matrix), "axes", self._validate_args)
@@ -190,7 +186,6 @@ def _check_dimension(name: str, dim: int) -> None:
 
 def _along_and_across(matrix: Tensor, law: Watson) -> tuple[Tensor, Tensor, Tensor | None]:
     """The parts of the matrix's trace along the axis and across it, and the mask of good axes."""
-    validation.check_same_device("Bingham's matrix", matrix, "Watson's loc", law._vector)
     axis, is_valid = finite_rows(normalized(law._vector), 1)
     along = _quadratic_form(matrix, axis)
     return along, matrix.diagonal(0, -2, -1).sum(-1) - along, is_valid
@@ -200,25 +195,23 @@ def _quadratic_form(matrix: Tensor, x: Tensor) -> Tensor:
     return dot(dot(matrix, x[..., None, :]), x)
 
 
-@register_kl(Watson, Bingham)
-def _kl_watson_bingham(p: Watson, q: Bingham) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
+@register_divergence(Watson, Bingham)
+def _kl_watson_bingham(p: Watson, q: Bingham, dtype: torch.dtype) -> Tensor:
     p, cumulants = p._upcast(), q._cumulants()
     (along, across, is_valid), means = _along_and_across(cumulants.natural, p), p._mean_squares()
     exponent = multiply(along, means.cosine) + multiply(across, means.sine / (p.dim - 1))
     kl = not_negative(p._kl_to_uniform() - exponent + cumulants.log_partition())
-    return expanded(cast(nan_unless(kl, cumulants.is_valid, is_valid), dtype), shape)
+    return nan_unless(kl, cumulants.is_valid, is_valid)
 
 
-@register_kl(Bingham, Watson)
-def _kl_bingham_watson(p: Bingham, q: Watson) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
+@register_divergence(Bingham, Watson)
+def _kl_bingham_watson(p: Bingham, q: Watson, dtype: torch.dtype) -> Tensor:
     cumulants, q = p._cumulants(), q._upcast()
     along, _, is_valid = _along_and_across(cumulants.mean(), q)
     cross = multiply(q._concentration, along) - q._log_partition()
     kl = not_negative(cumulants.kl_to_uniform() - cross)
-    return expanded(cast(nan_unless(kl, cumulants.is_valid, is_valid), dtype), shape)
+    return nan_unless(kl, cumulants.is_valid, is_valid)
 
 
-register_kl(Bingham, Bingham)(Bingham._kl_to)
-register_kl(SphericalUniform, Bingham)(kl_from_uniform)
+register_divergence(Bingham, Bingham)(kl_within_family)
+register_divergence(SphericalUniform, Bingham)(kl_from_uniform)

@@ -2,10 +2,8 @@
 
 from torch import Tensor
 
-from ._core import validation
 from ._symmetric.overlap import BHATTACHARYYA, EXPECTED_LIKELIHOOD, Overlap
 from ._tensors.geometry import expanded
-from ._tensors.precision import result_dtype
 from .von_mises_fisher import VonMisesFisher
 
 
@@ -58,6 +56,5 @@ def _overlap(p: VonMisesFisher, q: VonMisesFisher, kind: int) -> Tensor:
     for name, law in (("p", p), ("q", q)):
         if not isinstance(law, VonMisesFisher):
             raise ValueError(f"{name} must be a VonMisesFisher, not {type(law).__name__}")
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    validation.check_same_device("p", p._vector, "q", q._vector)
+    shape, dtype = p._shape_and_dtype(q)
     return expanded(Overlap.apply(*p._parameters, *q._parameters, kind, dtype), shape)

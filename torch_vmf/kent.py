@@ -7,13 +7,12 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, nonnegative, real
 from torch.nn.functional import pad
 
 from ._backends.onnx import keeps_digits
 from ._core import validation
-from ._core.distribution import SphericalDistribution
+from ._core.distribution import SphericalDistribution, register_divergence
 from ._core.gradients import Masked, all_of, finite_rows, multiply, nan_unless
 from ._core.rows import normalized
 from ._exponential import ExponentialDistribution
@@ -150,7 +149,10 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
     @property
     def mode(self) -> Tensor:
         """g1 or, of two modes, the one towards the major axis."""
-        parameters, is_valid = finite_rows(self._pairs(), 1)
+        k, ovalness = to_widest(self.concentration), to_widest(self.ovalness)
+        parameters, is_valid = finite_rows(
+            torch.stack([k.where(k >= 0, math.nan), ovalness], -1), 1
+        )
         k, ovalness = parameters.unbind(-1)
         is_bimodal = 2 * ovalness.abs() > k
         cosine = k.where(is_bimodal, 0) / (2 * ovalness.abs()).where(is_bimodal, 1)
@@ -174,10 +176,6 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         return expanded(cast(covariance, self._frame.dtype), self.frame.shape)
 
     @property
-    def _like(self) -> Tensor:
-        return self._frame
-
-    @property
     def _dtype(self) -> torch.dtype:
         return result_dtype(self._frame.dtype, self._concentration.dtype, self._ovalness.dtype)
 
@@ -189,13 +187,6 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         validation.check_finite("concentration", self._concentration)
         validation.check_within("concentration", self._concentration, nonnegative)
         validation.check_finite("ovalness", self._ovalness)
-
-    def _pairs(self) -> Tensor:
-        """Vectors of the concentration, which is NaN if it is negative, and the ovalness."""
-        k, ovalness = torch.broadcast_tensors(
-            to_widest(self._concentration), to_widest(self._ovalness)
-        )
-        return torch.stack([k.where(k >= 0, math.nan), ovalness], -1)
 
     def _scalars(self) -> tuple[Tensor, Tensor]:
         """The concentration and the ovalness. With validation on, raises if they are too large."""
@@ -227,21 +218,10 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
     @keeps_digits
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
         exponent = Exponent.apply(self._frame, value, self._concentration, self._ovalness)
-        return self._as_log_density(exponent + (offset - self._term("log")), value)
+        return cast(exponent + (offset - self._term("log")), result_dtype(self._dtype, value.dtype))
 
     def _kl_to_uniform(self) -> Tensor:
         return cast(self._term("kl"), self._dtype)
-
-    def _divergence(self, other: Self) -> Tensor:
-        terms, is_valid = finite_rows(self._terms("kl mean u uu x2x2 x3x3"), 1)
-        to_uniform, mean, offset = terms[..., :3].unbind(-1)
-        variances = terms[..., 3:] - pad((offset * offset)[..., None], (0, 2))
-        axes, others = orthonormal(self._frame), orthonormal(other._frame)
-        cosines = dot(others.values.mT[..., None, :], axes.values.mT[..., None, :, :])
-        moments = cosines[..., 0] * mean[..., None], dot(cosines * cosines, variances[..., None, :])
-        return other._kl_from(
-            to_uniform, *moments, all_of(is_valid, axes.is_valid, others.is_valid)
-        )
 
     def _kl_from(
         self, to_uniform: Tensor, mean: Tensor, variances: Tensor, is_valid: Tensor | None
@@ -252,23 +232,28 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
         return nan_unless(kl, is_valid, is_in_range)
 
 
-register_kl(Kent, Kent)(Kent._kl_to)
+@register_divergence(Kent, Kent)
+def _kl_kent_kent(p: Kent, q: Kent, dtype: torch.dtype) -> Tensor:
+    terms, is_valid = finite_rows(p._terms("kl mean u uu x2x2 x3x3"), 1)
+    to_uniform, mean, offset = terms[..., :3].unbind(-1)
+    variances = terms[..., 3:] - pad((offset * offset)[..., None], (0, 2))
+    axes, others = orthonormal(p._frame), orthonormal(q._frame)
+    cosines = dot(others.values.mT[..., None, :], axes.values.mT[..., None, :, :])
+    moments = cosines[..., 0] * mean[..., None], dot(cosines * cosines, variances[..., None, :])
+    return q._kl_from(to_uniform, *moments, all_of(is_valid, axes.is_valid, others.is_valid))
 
 
-@register_kl(SphericalUniform, Kent)
-def _kl_uniform_kent(p: SphericalUniform, q: Kent) -> Tensor:
+@register_divergence(SphericalUniform, Kent)
+def _kl_uniform_kent(p: SphericalUniform, q: Kent, dtype: torch.dtype) -> Tensor:
     """Under the uniform distribution the exponent has the mean 0."""
-    shape, kl = p._joint_shape(q), not_negative(q._term("log_partition"))
-    return expanded(cast(kl, result_dtype(p.dtype, q._dtype)), shape)
+    return not_negative(q._term("log_partition"))
 
 
 _SHORT = 1e-4  # Below this concentration, the leading term of a series serves.
 
 
-@register_kl(VonMisesFisher, Kent)
-def _kl_vmf_kent(p: VonMisesFisher, q: Kent) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    validation.check_same_device("p", p._vector, "q", q._frame)
+@register_divergence(VonMisesFisher, Kent)
+def _kl_vmf_kent(p: VonMisesFisher, q: Kent, dtype: torch.dtype) -> Tensor:
     p, (axes, is_frame) = p._upcast(), orthonormal(q._frame)
     # The covariance is across I + stretch vv'. `p.covariance_matrix` has only one derivative.
     law = p._parameters
@@ -280,16 +265,13 @@ def _kl_vmf_kent(p: VonMisesFisher, q: Kent) -> Tensor:
     rows, is_valid = finite_rows(torch.stack(moments, -2), 2)
     mean, vector = dot(axes.mT[..., None, :, :], rows[..., :2, None, :]).unbind(-2)
     variances = rows[..., 2, :] + rows[..., 3, :] * vector * vector
-    kl = q._kl_from(p._kl_to_uniform(), mean, variances, all_of(is_frame, is_valid))
-    return expanded(cast(kl, dtype), shape)
+    return q._kl_from(p._kl_to_uniform(), mean, variances, all_of(is_frame, is_valid))
 
 
-@register_kl(Kent, VonMisesFisher)
-def _kl_kent_vmf(p: Kent, q: VonMisesFisher) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    validation.check_same_device("p", p._frame, "q", q._vector)
+@register_divergence(Kent, VonMisesFisher)
+def _kl_kent_vmf(p: Kent, q: VonMisesFisher, dtype: torch.dtype) -> Tensor:
     terms, is_valid = finite_rows(p._terms("kl mean versine"), 1)
     (axes, is_frame), law = orthonormal(p._frame), q._upcast()._parameters
     to_uniform, cosine, versine = terms.unbind(-1)
     kl = kl_from_moments(axes[..., 0], to_uniform, cosine, versine, law, dtype)
-    return expanded(cast(nan_unless(kl, is_valid, is_frame), dtype), shape)
+    return nan_unless(kl, is_valid, is_frame)

@@ -2,18 +2,17 @@
 
 import math
 
+import torch
 from torch import Tensor
-from torch.distributions import register_kl
 
 from ._backends.onnx import keeps_digits
-from ._core import validation
+from ._core.distribution import register_divergence
 from ._core.gradients import nan_unless, replace_rows
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import Moments
 from ._symmetric.parameters import Polar
 from ._symmetric.power_kl import power_kl
-from ._tensors.geometry import expanded
-from ._tensors.precision import cast, result_dtype, to_widest
+from ._tensors.precision import to_widest
 
 
 class PowerSpherical(DirectedDistribution):
@@ -46,9 +45,7 @@ class PowerSpherical(DirectedDistribution):
         return Moments(*(nan_unless(moment, is_valid) for moment in moments))
 
 
-@register_kl(PowerSpherical, PowerSpherical)
-def _kl_power_power(p: PowerSpherical, q: PowerSpherical) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    validation.check_same_device("p", p._vector, "q", q._vector)
+@register_divergence(PowerSpherical, PowerSpherical)
+def _kl_power_power(p: PowerSpherical, q: PowerSpherical, dtype: torch.dtype) -> Tensor:
     first, second = (Polar(to_widest(law._vector), to_widest(law._concentration)) for law in (p, q))
-    return expanded(cast(power_kl(first, second, dtype), dtype), shape)
+    return power_kl(first, second, dtype)

@@ -81,9 +81,8 @@ class AngularDistribution(BaseDistribution):
 
     @keeps_digits
     def _draw(self, sample_shape: Sequence[int], generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self.law.device)
         law = self.law._for_drawing()
-        shape, dtype = law._draw_shape(sample_shape, None), law.dtype
+        shape, dtype = law._draw_shape(sample_shape), law.dtype
         t = law._marginal().draw(shape, law._dtype, generator)
         if not is_differentiated(t):
             return self._inside(cast(from_t(t, self._variable), dtype))
@@ -169,10 +168,7 @@ class AngularDistribution(BaseDistribution):
         """The checked value, and the dtype and shape of the result."""
         device, dtype = self.law.device, self.law._dtype
         tensor = validation.as_scalars("value", value, widest_dtype(device), device)
-        if tensor.device != device:
-            raise ValueError(
-                f"value is on device {tensor.device}, but the distribution is on {device}"
-            )
+        validation.check_same_device("value", tensor, "the distribution", self.law)
         if isinstance(value, Tensor) and value.is_floating_point():
             dtype = result_dtype(dtype, value.dtype)
         # A number that passes costs no tensor operation.

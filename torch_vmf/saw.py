@@ -16,6 +16,7 @@ from ._saw.profile import Profile, Scratch, by_chunks_of_rows, masked_profile, r
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import Moments
 from ._symmetric.parameters import Polar
+from ._symmetric.versine import versine
 from ._tensors.chunks import distinct
 from ._tensors.precision import to_widest
 from ._tensors.torch_internals import has_values
@@ -101,6 +102,8 @@ class Saw(DirectedDistribution):
             )
 
     def _marginal(self, dtype: torch.dtype = torch.float64) -> TabulatedMarginal:
+        if torch.onnx.is_in_onnx_export():
+            raise ValueError("a Saw cannot be exported to ONNX, which lacks ops of its quadrature")
         k = self._concentration
         if not is_differentiated(k):  # Rows that `expand` made share one table.
             k = distinct(k)
@@ -113,13 +116,12 @@ class Saw(DirectedDistribution):
         return self._marginal(self._dtype).kl_to_uniform().to(self._dtype)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self.device)
         t = self._marginal(self._dtype).draw(shape, self._dtype, generator)
         return self._place(Polar(self._vector, t), "given", shape, generator)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        versine = self._versine(value, self._vector)
-        return self._marginal(versine.dtype).log_density_at_versine(versine, offset)
+        gaps = versine(value, self._vector, self._dtype)
+        return self._marginal(gaps.dtype).log_density_at_versine(gaps, offset)
 
 
 def _check(profile: Profile) -> None:

@@ -2,18 +2,15 @@
 
 import torch
 from torch import Tensor
-from torch.distributions import register_kl
 
 from ._backends.onnx import keeps_digits
-from ._core import validation
-from ._core.distribution import kl_to_uniform
+from ._core.distribution import register_divergence
 from ._core.gradients import Masked, multiply, nan_unless, replace_rows
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import Moments
 from ._symmetric.normalizer import term, terms
 from ._symmetric.versine import versine
-from ._tensors.geometry import expanded
-from ._tensors.precision import cast, result_dtype, to_widest
+from ._tensors.precision import to_widest
 from .uniform import SphericalUniform
 
 
@@ -56,16 +53,15 @@ def _harmless(x: Tensor) -> Masked:
     return replace_rows(x, (x >= 0) & x.isfinite(), event_rank=0, fill=0)
 
 
-@register_kl(SphericalCauchy, SphericalCauchy)
+@register_divergence(SphericalCauchy, SphericalCauchy)
 @keeps_digits
-def _kl_cauchy_cauchy(p: SphericalCauchy, q: SphericalCauchy) -> Tensor:
+def _kl_cauchy_cauchy(p: SphericalCauchy, q: SphericalCauchy, dtype: torch.dtype) -> Tensor:
     """A conformal map of the sphere makes q uniform, and leaves p in its family.
 
     Each law is a point of hyperbolic space, log s from the origin. The map keeps their distance h,
     which the law of cosines gives. The notation is that of `_symmetric.families.cauchy`.
     """
-    shape, dtype, a = p._joint_shape(q), result_dtype(p._dtype, q._dtype), (p.dim - 1) / 2
-    validation.check_same_device("p", p._vector, "q", q._vector)
+    a = (p.dim - 1) / 2
     given = p._concentration, q._concentration, versine(p._vector, q._vector, dtype)
     (p_k, q_k, w), masks = zip(*(_harmless(to_widest(x)) for x in given), strict=True)
     p_s, q_s = (1 + p_k / a).sqrt(), (1 + q_k / a).sqrt()
@@ -79,11 +75,10 @@ def _kl_cauchy_cauchy(p: SphericalCauchy, q: SphericalCauchy) -> Tensor:
         series = small * ((a + n - 1) / (a + n - 0.5)) * (1 / n - series)
     rise = excess + x.where(~is_close, 1).sqrt()  # exp(h) - 1
     kl = term("kl", a * rise * (rise + 2), p.dim, family=p._family)
-    return expanded(cast(nan_unless(torch.where(is_close, a * series, kl), *masks), dtype), shape)
+    return nan_unless(torch.where(is_close, a * series, kl), *masks)
 
 
-@register_kl(SphericalUniform, SphericalCauchy)
-def _kl_uniform_cauchy(p: SphericalUniform, q: SphericalCauchy) -> Tensor:
+@register_divergence(SphericalUniform, SphericalCauchy)
+def _kl_uniform_cauchy(p: SphericalUniform, q: SphericalCauchy, dtype: torch.dtype) -> Tensor:
     """The divergence depends on a distance alone, so it is symmetric."""
-    p._joint_shape(q)
-    return kl_to_uniform(q, p)
+    return q._kl_to_uniform()

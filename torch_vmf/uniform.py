@@ -2,10 +2,14 @@
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 
 from ._core import validation
-from ._core.distribution import SphericalDistribution, UniformDistribution, kl_to_uniform
+from ._core.distribution import (
+    SphericalDistribution,
+    UniformDistribution,
+    kl_to_uniform,
+    register_divergence,
+)
 from ._symmetric.distribution import SymmetricDistribution
 from ._symmetric.marginal import FamilyMarginal, Marginal, Moments
 from ._symmetric.parameters import Polar
@@ -63,9 +67,8 @@ class SphericalUniform(UniformDistribution, SymmetricDistribution):
         return Moments(zero, zero + 1, zero + 1 / self.dim, zero + 1 / self.dim)
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self.device)
         axis = first_axis(self.dim, self.dtype, self.device)
         return draw(Polar(axis, axis.new_zeros(())), shape, generator)
 
 
-register_kl(SphericalDistribution, SphericalUniform)(kl_to_uniform)
+register_divergence(SphericalDistribution, SphericalUniform)(kl_to_uniform)

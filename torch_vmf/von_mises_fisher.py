@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import register_kl
 
 from ._core import validation
-from ._core.distribution import SphericalDistribution
+from ._core.distribution import SphericalDistribution, register_divergence
 from ._core.gradients import multiply
 from ._core.op import is_differentiated
 from ._core.rows import CoordinateVariance, normalized
@@ -19,7 +18,7 @@ from ._symmetric.overlap import MGF, Overlap
 from ._symmetric.pairs import Divergence, LogProb, kl_from_moments
 from ._symmetric.parameters import SMOOTH_BELOW, Natural, Parameters, parameters
 from ._tensors.geometry import expanded
-from ._tensors.precision import cast, result_dtype, to_widest
+from ._tensors.precision import result_dtype, to_widest
 from .estimation.data import ArrayLike
 from .estimation.ranks import Group
 from .estimation.resultant import estimate_parameters
@@ -176,7 +175,7 @@ class VonMisesFisher(DirectedDistribution):
         validation.check_vectors("v", v)
         if v.size(-1) != self.dim:
             raise ValueError(f"v has dimension {v.size(-1)}, but the distribution has {self.dim}")
-        validation.check_same_device("v", v, "the distribution", self._vector)
+        self._check_device("v", v)
         shape = validation.joint_shape("v and the distribution", v.shape[:-1], self._batch_shape)
         if self._validate_args:
             validation.check_finite("v", v)
@@ -210,7 +209,6 @@ class VonMisesFisher(DirectedDistribution):
         return FamilyMarginal("vmf", self._parameters.concentration(), self.dim, self._dtype)
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        validation.check_same_device("value", value, "the distribution", self._vector)
         dtype = result_dtype(self._dtype, value.dtype)
         return LogProb.apply(value, self._vector, self._concentration, offset != 0, dtype)
 
@@ -225,20 +223,15 @@ class VonMisesFisher(DirectedDistribution):
         return self._parameters.mean(self._vector.dtype)
 
 
-@register_kl(SphericalUniform, VonMisesFisher)
-def _kl_uniform_vmf(p: SphericalUniform, q: VonMisesFisher) -> Tensor:
-    shape = p._joint_shape(q)
-    return expanded(q._parameters.term("log_partition", result_dtype(p.dtype, q._dtype)), shape)
+@register_divergence(SphericalUniform, VonMisesFisher)
+def _kl_uniform_vmf(p: SphericalUniform, q: VonMisesFisher, dtype: torch.dtype) -> Tensor:
+    return q._parameters.term("log_partition", dtype)
 
 
-@register_kl(DirectedDistribution, VonMisesFisher)
-def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    validation.check_same_device("p", p._vector, "q", q._vector)
+@register_divergence(DirectedDistribution, VonMisesFisher)
+def _kl_to_vmf(p: DirectedDistribution, q: VonMisesFisher, dtype: torch.dtype) -> Tensor:
     if isinstance(p, VonMisesFisher):
-        kl = Divergence.apply(p._vector, p._concentration, q._vector, q._concentration, dtype)
-        return expanded(kl, shape)
+        return Divergence.apply(p._vector, p._concentration, q._vector, q._concentration, dtype)
     p, law = p._upcast(), q._upcast()._parameters
     to_uniform, moments = p._marginal().kl_to_uniform(), p._moments()
-    kl = kl_from_moments(p._vector, to_uniform, moments.cosine, moments.versine, law, dtype)
-    return expanded(cast(kl, dtype), shape)
+    return kl_from_moments(p._vector, to_uniform, moments.cosine, moments.versine, law, dtype)

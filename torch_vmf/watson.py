@@ -5,12 +5,11 @@ from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 from torch.distributions.constraints import Constraint, real
 
 from . import constraints
 from ._backends.onnx import keeps_digits
-from ._core import validation
+from ._core.distribution import register_divergence
 from ._core.gradients import multiply, nan_unless
 from ._core.op import is_differentiated
 from ._core.rows import Scale
@@ -165,19 +164,16 @@ def _kl(to_uniform: Tensor | float, means: _Squares, q: Watson) -> Tensor:
     return not_negative(to_uniform - kl + multiply(k, means.statistic(k) - mean))
 
 
-@register_kl(SphericalUniform, Watson)
+@register_divergence(SphericalUniform, Watson)
 @keeps_digits
-def _kl_uniform_watson(p: SphericalUniform, q: Watson) -> Tensor:
-    shape, one = p._joint_shape(q), to_widest(q._concentration.new_ones(()))
-    kl = _kl(0.0, _Squares(one / q.dim, 1 - one / q.dim), q)
-    return expanded(cast(kl, result_dtype(p.dtype, q._dtype)), shape)
+def _kl_uniform_watson(p: SphericalUniform, q: Watson, dtype: torch.dtype) -> Tensor:
+    share = to_widest(q._concentration.new_ones(())) / q.dim
+    return _kl(0.0, _Squares(share, 1 - share), q)
 
 
-@register_kl(Watson, Watson)
+@register_divergence(Watson, Watson)
 @keeps_digits
-def _kl_watson_watson(p: Watson, q: Watson) -> Tensor:
-    shape, dtype = p._joint_shape(q), result_dtype(p._dtype, q._dtype)
-    validation.check_same_device("p", p._vector, "q", q._vector)
+def _kl_watson_watson(p: Watson, q: Watson, dtype: torch.dtype) -> Tensor:
     p, q = p._upcast(), q._upcast()
     (along, rest), (cosine, sine) = p._mean_squares(), _squares(p._vector, q._vector)
     share = 1 / (p.dim - 1)  # of p's scatter across its own axis, in any one direction
@@ -185,4 +181,4 @@ def _kl_watson_watson(p: Watson, q: Watson) -> Tensor:
         multiply(cosine, along) + multiply(sine, rest * share),
         multiply(cosine, rest) + multiply(sine, along + rest * (1 - share)),
     )
-    return expanded(cast(_kl(p._kl_to_uniform(), means, q), dtype), shape)
+    return _kl(p._kl_to_uniform(), means, q)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, register_kl
 from torch.distributions.constraints import Constraint
 from torch.utils.checkpoint import checkpoint
 
@@ -18,6 +18,8 @@ from .._tensors.precision import at_least_float32, cast, result_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import collate_functions, compiler_saves_memory, is_plain
 from . import container, validation
+
+Formula = Callable[[Any, Any, torch.dtype], Tensor]
 
 
 class BaseDistribution(Distribution):
@@ -197,6 +199,8 @@ _MOST_PRINTED = 24  # numbers, which fill about two lines
 class ManifoldDistribution(BaseDistribution):
     """A law on a manifold of finite volume."""
 
+    _serves_any_device: ClassVar[bool] = False  # in densities and divergences
+
     def __init__(
         self, batch_shape: torch.Size, event_shape: torch.Size, validate_args: bool | None
     ) -> None:
@@ -221,14 +225,14 @@ class ManifoldDistribution(BaseDistribution):
                 f"{type(self).__name__} has no pathwise gradient: use sample, and take "
                 "score-function gradients through log_prob"
             )
-        shape = self._draw_shape(sample_shape, generator)
+        shape = self._draw_shape(sample_shape)
         return self._repeatably(self._for_drawing()._draw, shape, generator=generator)
 
     def sample(
         self, sample_shape: Sequence[int] = (), generator: Generator | None = None
     ) -> Tensor:
         """Draw points without gradients."""
-        shape = self._draw_shape(sample_shape, generator)
+        shape = self._draw_shape(sample_shape)
         draw = self._for_drawing()._draw
         return self._repeatably(without_gradients, draw, shape, generator=generator)
 
@@ -266,6 +270,11 @@ class ManifoldDistribution(BaseDistribution):
             shown = {name: _digits(getattr(self, name).tolist()) for name in shown}
         return f"{type(self).__name__}({', '.join(f'{k}: {v}' for k, v in shown.items())})"
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The dtype of entropies and divergences."""
+        return result_dtype(self.dtype)
+
     def _for_drawing(self) -> Self:
         """Under autocast, the law in float32 at least: rounded samples would bias gradients."""
         if self.dtype.itemsize > 2:
@@ -281,19 +290,17 @@ class ManifoldDistribution(BaseDistribution):
         The compiler restores the random state only in a checkpoint, and not in one that is entered
         under `no_grad`.
         """
-        if not torch.compiler.is_dynamo_compiling():
-            return draw(*args, generator)
+        is_compiled = torch.compiler.is_dynamo_compiling()
         if generator is not None:  # No graph can hold one, so the whole draw stays outside.
-            return torch.compiler.disable(draw)(*args, generator)
-        if not compiler_saves_memory():
+            run = torch.compiler.disable(_with_generator) if is_compiled else _with_generator
+            return run(generator, self.device, draw, *args)
+        if not (is_compiled and compiler_saves_memory()):
             return draw(*args, None)
         # A checkpoint finds the devices whose state it must keep among its arguments.
         on_device = torch.empty(0, device=self.device)
         return checkpoint(lambda _: draw(*args, None), on_device, use_reentrant=False)
 
-    def _draw_shape(self, sample_shape: Sequence[int], generator: Generator | None) -> torch.Size:
-        if generator is not None:
-            validation.check_generator(generator)
+    def _draw_shape(self, sample_shape: Sequence[int]) -> torch.Size:
         if type(sample_shape) is tuple and not sample_shape:
             return self._batch_shape
         return validation.as_sample_shape(sample_shape) + self._batch_shape
@@ -304,17 +311,24 @@ class ManifoldDistribution(BaseDistribution):
         shape = validation.joint_shape("value and the distribution", batch, self._batch_shape)
         return expanded(self._log_density(value, offset), shape)
 
-    def _joint_shape(self, other: "ManifoldDistribution") -> torch.Size:
-        """The batch shape of a divergence from this distribution, p, to another, q."""
+    def _shape_and_dtype(self, other: "ManifoldDistribution") -> tuple[torch.Size, torch.dtype]:
+        """Of a divergence from this distribution, p, to another, q."""
         if self._event_shape != other._event_shape:
             raise ValueError(f"p has {_describe(self)}, but q has {_describe(other)}")
-        return validation.joint_shape("p and q", self._batch_shape, other._batch_shape)
+        if not (self._serves_any_device or other._serves_any_device):
+            validation.check_same_device("p", self, "q", other)
+        shape = validation.joint_shape("p and q", self._batch_shape, other._batch_shape)
+        return shape, result_dtype(self._dtype, other._dtype)
+
+    def _check_device(self, name: str, value: Any) -> None:
+        if not self._serves_any_device:
+            validation.check_same_device(name, value, "the distribution", self)
 
     def _log_volume(self) -> float:
         raise NotImplementedError
 
     def _check_value(self, value: Tensor) -> None:
-        """Check the type and event shape and, if validation is on, the support."""
+        """Check the type, the event shape and the device and, if validation is on, the support."""
         raise NotImplementedError
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
@@ -328,6 +342,27 @@ class ManifoldDistribution(BaseDistribution):
     def _kl_to_uniform(self) -> Tensor:
         """The KL divergence to the uniform law; it need only broadcast."""
         raise NotImplementedError
+
+
+def register_divergence(p_class: type, q_class: type) -> Callable[[Formula], Formula]:
+    """Makes `formula(p, q, dtype)` their KL divergence. Its result is cast and broadcast."""
+
+    def register(formula: Formula) -> Formula:
+        @register_kl(p_class, q_class)
+        def kl(p: ManifoldDistribution, q: ManifoldDistribution) -> Tensor:
+            shape, dtype = p._shape_and_dtype(q)
+            return expanded(cast(formula(p, q, dtype), dtype), shape)
+
+        return formula
+
+    return register
+
+
+def _with_generator(
+    generator: Generator, device: torch.device, draw: Callable[..., Tensor], *args: Any
+) -> Tensor:
+    validation.check_generator(generator, device)
+    return draw(*args, generator)
 
 
 def without_gradients(draw: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -369,6 +404,7 @@ class SphericalDistribution(ManifoldDistribution):
                 f"value has dimension {value.size(-1)}, but the distribution has {self.dim}"
                 + validation.misplaced_axis("value", value)
             )
+        self._check_device("value", value)
         if self._validate_args:
             validation.check_directions("value", value)
 
@@ -377,7 +413,7 @@ class UniformDistribution(ManifoldDistribution):
     """It has no parameters, only the dtype and the device of its samples."""
 
     arg_constraints: ClassVar[dict[str, Constraint]] = {}  # type: ignore[misc]
-    _stored = "dtype", "device"
+    _stored, _serves_any_device = ("dtype", "device"), True
     # Plain attributes, in place of the base's properties.
     dtype: torch.dtype = torch.float32
     device: torch.device = torch.device("cpu")
@@ -425,7 +461,7 @@ class UniformDistribution(ManifoldDistribution):
         return {k: v for k, v in super()._settings().items() if k not in ("dtype", "device")}
 
     def _widened(self) -> Self:
-        return self.to(result_dtype(self.dtype))
+        return self.to(self._dtype)
 
     @keeps_digits
     def _filled(self, value: float) -> Tensor:
@@ -438,9 +474,8 @@ class UniformDistribution(ManifoldDistribution):
         return value.new_full(batch, offset, dtype=result_dtype(self.dtype, value.dtype))
 
     def _kl_to_uniform(self) -> Tensor:
-        return torch.zeros(self._batch_shape, dtype=result_dtype(self.dtype), device=self.device)
+        return torch.zeros(self._batch_shape, dtype=self._dtype, device=self.device)
 
 
-def kl_to_uniform(p: ManifoldDistribution, q: UniformDistribution) -> Tensor:
-    shape, kl = p._joint_shape(q), p._kl_to_uniform()
-    return expanded(cast(kl, result_dtype(kl.dtype, q.dtype)), shape)
+def kl_to_uniform(p: ManifoldDistribution, q: UniformDistribution, dtype: torch.dtype) -> Tensor:
+    return p._kl_to_uniform()

@@ -48,11 +48,10 @@ def check_vectors(name: str, vectors: Any) -> None:
         )
 
 
-def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
-    if tensor.device != other.device:
-        raise ValueError(
-            f"{name} is on device {tensor.device}, but {other_name} is on {other.device}"
-        )
+def check_same_device(name: str, one: Any, other_name: str, other: Any) -> None:
+    """Of tensors, rows of data or distributions."""
+    if one.device != other.device:
+        raise ValueError(f"{name} is on device {one.device}, but {other_name} is on {other.device}")
 
 
 def check_generator(generator: torch.Generator | None, device: torch.device | None = None) -> None:

@@ -20,7 +20,6 @@ from .marginal import FamilyMarginal, Marginal, Moments
 from .normalizer import term
 from .parameters import Parameters, Polar
 from .sample import draw
-from .versine import versine
 
 
 class DistributionWithAngle(ManifoldDistribution):
@@ -34,11 +33,6 @@ class DistributionWithAngle(ManifoldDistribution):
         `angle.icdf(0.95)` is the radius of the cap that holds 95% of the mass.
         """
         return Angle(self)
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        """The dtype of entropies and divergences."""
-        return result_dtype(self.dtype)
 
     def _marginal(self) -> Marginal:
         raise NotImplementedError
@@ -187,25 +181,17 @@ class DirectedDistribution(SymmetricDistribution):
     def _place(
         self, law: Parameters, family: str, shape: torch.Size, generator: Generator | None
     ) -> Tensor:
-        if generator is not None:
-            validation.check_generator(generator, self._vector.device)
         x = draw(law, shape, generator, family)
         if not torch.jit.is_tracing() and x.shape != shape + self._event_shape:
             raise ValueError(f"loc has changed its shape to {tuple(self._vector.shape)}")
         return x
 
     def _log_density(self, value: Tensor, offset: float) -> Tensor:
-        validation.check_same_device("value", value, "the distribution", self._vector)
         constants = offset != 0, result_dtype(self._dtype, value.dtype), self._family
         return FamilyLogProb.apply(value, self._vector, self._concentration, *constants)
 
     def _kl_to_uniform(self) -> Tensor:
         return term("kl", self._concentration, self.dim, self._dtype, self._family)
-
-    def _versine(self, value: Tensor, loc: Tensor) -> Tensor:
-        """1 - cos(theta), in the dtype of the log-density at `value`."""
-        validation.check_same_device("value", value, "the distribution", loc)
-        return versine(value, loc, self._dtype)
 
     def _mean(self) -> Tensor:
         return Scale.apply(self._vector, self._moments().cosine, True)

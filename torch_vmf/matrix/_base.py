@@ -36,6 +36,7 @@ class FrameDistribution(ManifoldDistribution):
                 f"value has matrices of shape {tuple(value.shape[-2:])}, "
                 f"but the distribution has {tuple(self._event_shape)}"
             )
+        self._check_device("value", value)
         if self._validate_args:
             check_support("value", value, self.support)
 
@@ -104,10 +105,6 @@ class MatrixDistribution(ExponentialDistribution, FrameDistribution):
     def variance(self) -> Tensor:
         """Not implemented."""
         raise NotImplementedError(f"{type(self).__name__} has no variance: take that of samples")
-
-    @property
-    def _like(self) -> Tensor:
-        return self._natural
 
     def _cumulants(self) -> Cumulants:
         return Cumulants(to_widest(self._natural), self.support.name)

@@ -4,9 +4,9 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 
-from .._exponential import Cumulants, SmallCumulants
+from .._core.distribution import register_divergence
+from .._exponential import Cumulants, SmallCumulants, kl_within_family
 from .._quadratic.bingham_sample import draw
 from .._quadratic.marginal import RotationMarginal
 from .._quadratic.spectrum import QUATERNION
@@ -92,4 +92,4 @@ class MatrixFisherSO3(MatrixDistribution, DistributionWithAngle):
             raise ValueError(f"{name} must hold 3 x 3 matrices, but they are {rows} x {columns}")
 
 
-register_kl(MatrixFisherSO3, MatrixFisherSO3)(MatrixFisherSO3._kl_to)
+register_divergence(MatrixFisherSO3, MatrixFisherSO3)(kl_within_family)

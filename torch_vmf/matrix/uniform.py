@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 
-from .._core import validation
-from .._core.distribution import UniformDistribution, kl_to_uniform
+from .._core.distribution import UniformDistribution, kl_to_uniform, register_divergence
 from .._frames.nearest import nearest
 from .._tensors.precision import cast, widest_dtype
 from . import constraints
@@ -68,7 +66,6 @@ class StiefelUniform(UniformDistribution, FrameDistribution):
         return f"{type(self).__name__}(rows: {rows}, columns: {columns})"
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self.device)
         # Dynamo cannot trace `generator=None` beside symbolic sizes.
         source: dict[str, Any] = {} if generator is None else {"generator": generator}
         shape, wide = shape + self._event_shape, widest_dtype(self.device)
@@ -76,4 +73,4 @@ class StiefelUniform(UniformDistribution, FrameDistribution):
         return cast(nearest(normal, "frames"), self.dtype)
 
 
-register_kl(StiefelUniform, StiefelUniform)(kl_to_uniform)
+register_divergence(StiefelUniform, StiefelUniform)(kl_to_uniform)

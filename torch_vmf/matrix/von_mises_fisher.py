@@ -2,11 +2,10 @@
 
 import torch
 from torch import Generator, Tensor
-from torch.distributions import register_kl
 
-from .._core.distribution import kl_to_uniform
+from .._core.distribution import kl_to_uniform, register_divergence
 from .._core.gradients import finite_rows
-from .._exponential import kl_from_uniform
+from .._exponential import kl_from_uniform, kl_within_family
 from .._frames.sample import SampleFrames
 from .._tensors.precision import to_widest
 from .._tensors.stop_gradient import stop_gradient
@@ -64,6 +63,6 @@ class MatrixVonMisesFisher(MatrixDistribution):
             )
 
 
-register_kl(MatrixVonMisesFisher, MatrixVonMisesFisher)(MatrixVonMisesFisher._kl_to)
-register_kl(StiefelUniform, MatrixVonMisesFisher)(kl_from_uniform)
-register_kl(MatrixVonMisesFisher, StiefelUniform)(kl_to_uniform)
+register_divergence(MatrixVonMisesFisher, MatrixVonMisesFisher)(kl_within_family)
+register_divergence(StiefelUniform, MatrixVonMisesFisher)(kl_from_uniform)
+register_divergence(MatrixVonMisesFisher, StiefelUniform)(kl_to_uniform)

@@ -344,7 +344,6 @@ class VonMisesFisherMixture(SphericalDistribution):
         return cls._true_of_all("_background", cls._true_of_all("_shared", laws))
 
     def _draw(self, shape: torch.Size, generator: Generator | None) -> Tensor:
-        validation.check_generator(generator, self._logits.device)
         loc, k = self._laws._parameters.polar().vector, self.concentration
         members, count = math.prod(self._batch_shape), k.shape[-1]
         draws = math.prod(shape[: len(shape) - len(self._batch_shape)])
@@ -389,8 +388,7 @@ class VonMisesFisherMixture(SphericalDistribution):
         """Chunks of the rows of `x` (n, ..., d), and their log joint densities (rows, ..., K)."""
         if x.shape[-1] != self.dim:
             raise ValueError(f"x has dimension {x.shape[-1]}, but the distribution has {self.dim}")
-        if x.device != (device := self._logits.device):
-            raise ValueError(f"x is on device {x.device}, but the distribution is on {device}")
+        self._check_device("x", x)
         shape = self._joint_batch(x.shape[1:-1]) + self._logits.shape[-1:]
         law = self._widened()  # once, or each chunk's gradient would be rounded on its own
         for rows, chunk in chunks(x, shape.numel()):

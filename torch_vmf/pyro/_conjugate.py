@@ -5,7 +5,6 @@ from torch.distributions import Distribution
 
 import torch_vmf as tv
 
-from .._core.validation import check_same_device
 from .._tensors.precision import result_dtype
 from .._tensors.stop_gradient import stop_gradient
 from ._angular import PyroSymmetric
@@ -26,11 +25,10 @@ def _conjugate_update(
         raise NotImplementedError(
             f"{type(self).__name__} is not conjugate to {type(other).__name__}"
         )
-    shape = self._joint_shape(other)
+    shape = self._shape_and_dtype(other)[0]
     factors = [law for law in (self, other) if isinstance(law, tv.VonMisesFisher)]
     if not factors:
         return self.expand(shape), -other.entropy().expand(shape)
-    check_same_device("other", factors[-1]._vector, "the distribution", factors[0]._vector)
     natural = sum(
         (law._parameters.natural() for law in factors[1:]), factors[0]._parameters.natural()
     )
