@@ -30,9 +30,8 @@ class _DetachOthers(TorchFunctionMode):
     """Detaches each operand that is neither the argument nor the result of an earlier call."""
 
     def __init__(self, argument: Tensor) -> None:
-        self._from_argument: dict[int, Any] = {
-            id(argument): argument
-        }  # Holding them keeps their ids unique.
+        # Holding them keeps their ids unique.
+        self._from_argument: dict[int, Any] = {id(argument): argument}
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -22,7 +22,7 @@ from ._quadratic.kent_sample import SampleKent
 from ._quadratic.marginal import KentMarginal
 from ._symmetric.distribution import DistributionWithAngle
 from ._symmetric.normalizer import term
-from ._symmetric.pairs import kl_from_moments
+from ._symmetric.vmf_kl import kl_from_moments
 from ._tensors.geometry import dot, expanded
 from ._tensors.precision import cast, not_negative, result_dtype, to_widest
 from .estimation.data import ArrayLike, as_points

@@ -26,8 +26,7 @@ from matplotlib.typing import ColorType
 
 from . import constraints
 from ._core.distribution import BaseDistribution
-from ._tensors.geometry import unit
-from .estimation.axis import signed
+from ._tensors.geometry import signed, unit
 from .estimation.data import ArrayLike, as_points, as_tensor
 
 __all__ = ["sphere"]

@@ -11,12 +11,13 @@ from ._core.distribution import SphericalDistribution, register_divergence
 from ._core.gradients import multiply
 from ._core.op import is_differentiated
 from ._core.rows import CoordinateVariance, normalized
+from ._symmetric.density import LogProb
 from ._symmetric.distribution import DirectedDistribution
 from ._symmetric.marginal import FamilyMarginal, Marginal, Moments
 from ._symmetric.normalizer import terms
 from ._symmetric.overlap import MGF, Overlap
-from ._symmetric.pairs import Divergence, LogProb, kl_from_moments
 from ._symmetric.parameters import SMOOTH_BELOW, Natural, Parameters, parameters
+from ._symmetric.vmf_kl import Divergence, kl_from_moments
 from ._tensors.geometry import expanded
 from ._tensors.precision import result_dtype, to_widest
 from .estimation.data import ArrayLike

@@ -115,9 +115,7 @@ class Watson(DirectedDistribution):
         if self._vector.dtype.itemsize > 2:
             return super()._draw(shape, generator)
         # In half precision the gradient reads x - loc, which is small at only one of the poles.
-        law = self.expand(self._batch_shape)
-        law._vector = at_least_float32(self._vector)
-        return cast(law._draw(shape, generator), self._vector.dtype)
+        return cast(self._widened()._draw(shape, generator), self._vector.dtype)
 
     def _mean(self) -> Tensor:
         """Zero, or NaN in a bad row. If each row's sum is finite and not zero, none is bad."""

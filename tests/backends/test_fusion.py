@@ -23,6 +23,7 @@ def arithmetic(x, y, z):
         *(z + x * z, z - y * z, y * y - z, 3 - x * x, z * z - 3, 0.25 * (z / x) + y, 2 / y - x),
         *(y - 3 * x, -x - y, 3 * x * z, -(z / y), 0.5 * y * 6 * y, 2 - 0.125 * (8 * z * y)),
         *(y + 0 * x, shared + z, shared, (x > 0) * y + z, x, x),
+        *(x * z + True, False + y * y, True * x + y),
     )
 
 

@@ -149,7 +149,7 @@ def test_a_graph_is_right_at_another_batch_size(name, is_shared, names):
             name, methods=[m], mark="slow" if (name, m) == ("frames", "log_prob") else "exhaustive"
         )
         for name, names in table(supported=False)
-        for m in (names[:1] if name == "saw" else names)  # Each of its methods takes long to fail.
+        for m in names
     ],
 )
 def test_any_other_export_raises(name, is_shared, names):

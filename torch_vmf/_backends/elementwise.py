@@ -125,7 +125,7 @@ def run(like: Tensor, job: Elementwise, tensors: Sequence[Tensor]) -> list[Tenso
 def draw(
     like: Tensor, job: Elementwise, tensors: Sequence[Tensor], portable: Callable[[], Tensor]
 ) -> Tensor:
-    """The table of a random job. Plain torch has no counter-based generator, so it calls `portable`.
+    """The table of a random job. Plain torch cannot run one, and calls `portable` instead.
 
     After its entries, the formula takes the seed and their index, as integers. Its global
     `four_uniforms(seed, index, round)` is bound to the back end's, which gives values in (0, 1].

@@ -99,11 +99,16 @@ class _Symbol:
     __hash__ = object.__hash__
 
 
+_ON_NUMBERS = operator.add, operator.sub, operator.mul, operator.truediv
+
+
 def _call(function: Any, *args: Any) -> Any:
     """Record `function(*args)`, unless it is known already."""
     symbols = [arg for arg in args if isinstance(arg, _Symbol)]
     if not symbols:
         return function(*args)
+    if function in _ON_NUMBERS:  # Torch's fused ops would take a bool for a mask.
+        args = tuple(int(arg) if isinstance(arg, bool) else arg for arg in args)
     key = function, *(id(arg) if isinstance(arg, _Symbol | Table) else repr(arg) for arg in args)
     steps = symbols[0].steps
     if key not in steps:
@@ -179,7 +184,7 @@ def _simplified(symbols: list[_Symbol], results: Sequence[Any]) -> dict[_Symbol,
                 picks[step.args[0]].add(step.args[1])
             elif isinstance(step.function, _Lookup):
                 step = step.function.step(step.args[0], step.args[1], picks[symbol])
-            elif _is_arithmetic(symbol, operator.add, operator.sub, operator.mul, operator.truediv):
+            elif _is_arithmetic(symbol, *_ON_NUMBERS):
                 step = _fused(symbol, uses) or step
             steps[symbol] = step
             needed.update(_symbols(step.args))

@@ -133,12 +133,8 @@ def _in_ranges(
     vector: Pointer,
     scalars: int,
 ) -> int:
-    every, sums, given, passed = (
-        new_rows_of(vector, layouts[0]),
-        new_gram(),
-        stack(np.float64, 1),
-        1,
-    )
+    every, sums, given = new_rows_of(vector, layouts[0]), new_gram(), stack(np.float64, 1)
+    passed = 1
     for first in range(start, min(stop, counts[0]), size):
         group = RowGroup(first, min(size, stop - first, counts[0] - first), dim, first == start)
         x = select(every, group)
@@ -177,10 +173,8 @@ def _scale(
             squares = get(sums.xx, i) if normalize else like(get(given, i), 1)
             multiplier, rest = get(given, i), group.count - i
             flags |= needs_rescaling(x, squares, rest)
-            if normalize:
-                multiplier = multiplier / sqrt(
-                    squares
-                )  # It may be out of range where the result is not.
+            if normalize:  # The quotient may be out of range where the result is not.
+                multiplier = multiplier / sqrt(squares)
                 flags |= needs_rescaling(x, where(multiplier == 0, 1.0, absolute(multiplier)), rest)
             put(factor, i, multiplier)
         combine(out, group, factor, x, None, None, None, None)

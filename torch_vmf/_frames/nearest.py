@@ -17,7 +17,7 @@ from .._core.gradients import Masked, finite_rows, mask_or_none, nan_unless, rep
 from .._core.op import Gradients, Matrices, Needs, Op, is_differentiated
 from .._quadratic.small import Summarize, Summary, has_kernels, is_small
 from .._quadratic.spectrum import QUATERNION, SYMMETRIC, eigh
-from .._tensors.geometry import across, row_dot
+from .._tensors.geometry import across, row_dot, signed
 from .._tensors.precision import in_float64, to_widest
 from .._tensors.stop_gradient import stop_gradient
 
@@ -122,7 +122,7 @@ class TopEigenvector(Op, name="nearest_TopEigenvector"):
     waits = keeps_result = True
 
     def forward(self) -> Tensor:
-        return in_float64(lambda matrix: _signed(eigh(matrix)[1][..., -1]), self.matrix)
+        return in_float64(lambda matrix: signed(eigh(matrix)[1][..., -1]), self.matrix)
 
     def fake(self) -> Tensor:
         return self.empty(self.matrix.shape[-1])
@@ -139,7 +139,7 @@ class SmallTopEigenvector(TopEigenvector, name="SmallTopEigenvector"):
     waits = False
 
     def forward(self) -> Tensor:
-        return _signed(_small_eigh(self.matrix)[1][..., 0]).contiguous()
+        return signed(_small_eigh(self.matrix)[1][..., 0]).contiguous()
 
 
 class Solve(Op, name="nearest_Solve"):
@@ -182,10 +182,6 @@ def _small_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def polar_factor(matrix: Tensor) -> Tensor:
     u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
     return u @ vh
-
-
-def _signed(vector: Tensor) -> Tensor:
-    return vector * vector.gather(-1, vector.abs().argmax(-1, keepdim=True)).sign()
 
 
 def solve(decompose: Callable[..., Any], two_sided: bool, system: Tensor, right: Tensor) -> Tensor:

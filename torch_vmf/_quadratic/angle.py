@@ -42,9 +42,7 @@ from .._backends.primitives import (
     where,
 )
 from .._backends.tables import Table, gauss_legendre
-from .._core.gradients import (
-    forbid_derivative,
-)
+from .._core.gradients import forbid_derivative
 from .._core.numerics import bracketed_step
 from .._core.op import Gradients, Needs, Op, Scalars, Vectors, scale_gradient
 from .small import talbot_rule

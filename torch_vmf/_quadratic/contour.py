@@ -39,7 +39,7 @@ from .._backends.primitives import (
 )
 from .._backends.tables import Table
 from .._core.numerics import find_root, stirling_remainder
-from .spectrum import is_small
+from .spectrum import fits_stack
 
 
 class ResolventMoments(NamedTuple):
@@ -74,7 +74,7 @@ MOST_TAIL_SIZE = 256  # for the kernel, whose product of this many factors stays
 
 _TERMS = 32  # of Weideman's approximation of erfcx, which then holds 3e-13
 _SCALE = math.sqrt(_TERMS / math.sqrt(2))
-_ROOT_PI = math.sqrt(math.pi)
+ROOT_PI = math.sqrt(math.pi)
 
 
 def _hyperbola() -> Table:
@@ -187,7 +187,7 @@ def tail_integral(z_re: Real, z_im: Real, x: Real, weideman: Table) -> tuple[Rea
         last, before = entry(weideman, index) - square * before + twice * last, last
     real = entry(weideman, _TERMS - 1) + point_re * last - square * before
     real, imag = times(real, point_im * last, inverse_re, inverse_im)
-    real, imag = times(_ROOT_PI * real + 0.5, _ROOT_PI * imag, inverse_re, inverse_im)
+    real, imag = times(ROOT_PI * real + 0.5, ROOT_PI * imag, inverse_re, inverse_im)
     scale = 1 / size
     return times(real, imag, root_re * scale, -root_im * scale)
 
@@ -220,7 +220,7 @@ def contour(depths: Tensor) -> Contour:
     return Contour(log, nodes, terms * (1 / mass), resolvents, r)
 
 
-@with_kernels("numba", when=is_small)
+@with_kernels("numba", when=fits_stack)
 def contour_moments(depths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     log, _, shares, resolvents, r = contour(depths)
     deviations = resolvents - r  # Where R hardly varies, these sum without rounding.

@@ -108,11 +108,8 @@ def _resolvent_moments(
     out: Pointer,
     source: Pointer,
 ) -> int:
-    given, resolvents, sums = (
-        stack(np.float64, BLOCKS),
-        stack(np.float64, BLOCKS),
-        stack(np.float64, BLOCKS),
-    )
+    given, resolvents = stack(np.float64, BLOCKS), stack(np.float64, BLOCKS)
+    sums = stack(np.float64, BLOCKS)
     half_dim = n / 2
     for group in range(start, stop):
         read_group(given, source, n, rows, group)
@@ -157,11 +154,8 @@ def _tail_moments(
     out: Pointer,
     source: Pointer,
 ) -> int:
-    given, values, sums = (
-        stack(np.float64, _TAIL_BLOCKS),
-        stack(np.float64, _TAIL_BLOCKS),
-        stack(np.float64, _TAIL_BLOCKS),
-    )
+    given, values = stack(np.float64, _TAIL_BLOCKS), stack(np.float64, _TAIL_BLOCKS)
+    sums = stack(np.float64, _TAIL_BLOCKS)
     for group in range(start, stop):
         read_group(given, source, n + 1, rows, group)
         x = get(given, n)

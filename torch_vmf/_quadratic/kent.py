@@ -37,7 +37,7 @@ from .._backends.tables import Table
 from .._core.gradients import fused_scale_gradient
 from .._core.op import Gradients, Needs, Op, Scalars, scale_gradient
 from .._tensors.precision import constant, in_float64, to_widest, widest_dtype
-from .contour import NODES, REPULSION, SLOPE, STEP, WIDTH, square_root, times, unit_complex
+from .contour import NODES, REPULSION, ROOT_PI, SLOPE, STEP, WIDTH, square_root, times, unit_complex
 
 LARGEST = 1e14  # Rounding a direction moves a log-density by about 1e-8 here.
 
@@ -208,10 +208,8 @@ def cumulants(k: Real, b: Real, p: Any, q: Any, nodes: Table, order: int) -> Cum
         if order > 1:
             third = _less(_over(by_both, mass), p_mean, _over(by_q, mass))
             third = _less(_less(third, q_mean, second), weighted(q, second), first)
-    return Cumulants(log(mass * width * (STEP / (2 * _ROOT_PI))), first, second, third)
+    return Cumulants(log(mass * width * (STEP / (2 * ROOT_PI))), first, second, third)
 
-
-_ROOT_PI = math.sqrt(math.pi)
 
 # What `terms` gives: the log-normalisers of the Gaussian's exponent and of Kent's own, the KL to
 # the uniform law, and the means of u, of the exponent's slope in b, of x_1, x_2^2 - x_3^2 and
@@ -242,10 +240,8 @@ def _terms(
     offset, by_b = weighted(weights_along(form, 1, 0), s), weighted(weights_along(form, 0, 1), s)
     # Between two modes, the square along the major axis follows more exactly from the others.
     across = versine * (1 + form.c) - 2 * form.c * offset - s[1]
-    x2, x3 = (
-        where(form.m_by_b > 0, across - s[3], s[2]),
-        where(form.m_by_b < 0, across - s[2], s[3]),
-    )
+    x2 = where(form.m_by_b > 0, across - s[3], s[2])
+    x3 = where(form.m_by_b < 0, across - s[2], s[3])
     return (
         found.log,
         total,

@@ -105,12 +105,8 @@ def _exponent(entries: Any) -> Any:
 
 def _exponent_gradient(entries: Any) -> Any:
     x, k, b = entries[9:12], nan_if_invalid(entries[12], entries[13]), entries[13]
-    columns, grad, scale, form = (
-        columns_of(entries),
-        entries[14],
-        _inverse_length(x),
-        gaussian(k, b),
-    )
+    columns, grad, scale = columns_of(entries), entries[14], _inverse_length(x)
+    form = gaussian(k, b)
     axes = _orthonormal(columns)
     y = stretched(scale, to_local(axes, x))
     w, s, is_dropped = weights(form, k, b), statistic(y, form.c), grad == 0

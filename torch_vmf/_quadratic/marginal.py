@@ -7,15 +7,11 @@ import torch
 from torch import Generator, Tensor
 
 from .._core.distribution import without_gradients
-from .._core.gradients import (
-    directions,
-    limit_derivatives,
-    nan_unless,
-)
+from .._core.gradients import directions, limit_derivatives, nan_unless
 from .._core.op import is_differentiated
 from .._core.validation import is_in_range
 from .._symmetric.marginal import Marginal, Mirrored, guarded_y
-from .._tensors.precision import float64_device, to_widest, widest_dtype
+from .._tensors.precision import to_float64, to_widest, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .angle import AXES, KENT, ONE_DERIVATIVE, ROTATIONS, OvalAngle
 from .kent import LARGEST
@@ -76,7 +72,7 @@ class OvalMarginal(Marginal):
         return self._apply("draw", y)
 
     def _apply(self, method: str, value: Tensor, upper: bool = False) -> Tensor:
-        value, device = _in_float64(value), self.law.device
+        value, device = to_float64(value), self.law.device
         flags = self.kind, self.dim, method, upper, is_differentiated(self.parameters, value)
         return OvalAngle.apply(self.parameters, value, *flags).to(widest_dtype(device)).to(device)
 
@@ -108,7 +104,7 @@ class RotationMarginal(OvalMarginal):
 
 class KentMarginal(OvalMarginal):
     def __init__(self, law: "Kent") -> None:
-        k, ovalness = map(_in_float64, law._scalars())
+        k, ovalness = map(to_float64, law._scalars())
         x2, has_frame = 2 * ovalness.abs(), law._frame.isfinite().flatten(-2).all(-1).to(k.device)
         is_valid = (k >= 0) & is_in_range(k.maximum(x2 / 2), LARGEST) & has_frame
         parameters = torch.stack(torch.broadcast_tensors(k - x2, x2, torch.zeros_like(k)), -1)
@@ -116,10 +112,6 @@ class KentMarginal(OvalMarginal):
 
     def _tangent(self, law: "Kent", x: Tensor) -> Tensor:
         return _between(directions(law._frame[..., 0]).values, x)
-
-
-def _in_float64(tensor: Tensor) -> Tensor:
-    return tensor.to(float64_device(tensor)).double()
 
 
 def _between(first: Tensor, second: Tensor) -> Tensor:
@@ -143,6 +135,6 @@ def _from_spectrum(natural: Tensor, form: str, validates: bool) -> Tensor:
         is_tied = depths[..., 1] <= 2**-49 * (summary.top().abs() + depths[..., -1])
         orders = torch.where(is_tied & summary.is_valid(), 0, 1)[..., None]
         depths = limit_derivatives(depths + (moves[..., :1] - moves), orders, _NO_DERIVATIVE)
-    depths = _in_float64(nan_unless(depths, is_valid, event_rank=1))
+    depths = to_float64(nan_unless(depths, is_valid, event_rank=1))
     gap, lower = depths[..., 1:2], depths[..., 2:]
     return torch.nn.functional.pad(torch.cat([gap / 2, lower - gap], -1), (0, 2 - lower.size(-1)))

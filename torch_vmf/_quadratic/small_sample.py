@@ -90,10 +90,8 @@ def _tails(rules: Table, weideman: Table, depths: Reals, x: Real, k: int) -> Rea
         real, imag = times(real, imag, term_re, term_im)
         mass, tail = mass + term_re, tail + real
         z, tail_z = z + (term_re * z_re - term_im * z_im), tail_z + (real * z_re - imag * z_im)
-        r, tail_r = (
-            add(r, mix(term_re, r_re, -term_im, r_im)),
-            add(tail_r, mix(real, r_re, -imag, r_im)),
-        )
+        r = add(r, mix(term_re, r_re, -term_im, r_im))
+        tail_r = add(tail_r, mix(real, r_re, -imag, r_im))
     share = 1 / mass
     r, tail_r = leading(scale(share, r), k + 1), leading(scale(share, tail_r), k + 1)
     return share * z, r, share * tail, share * tail_z, tail_r

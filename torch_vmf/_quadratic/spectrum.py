@@ -1,4 +1,4 @@
-"""The eigendecomposition in plain torch."""
+"""The two kinds of parameter of a quadratic form x'Bx, and the eigendecomposition of B."""
 
 from typing import Any, NamedTuple
 
@@ -20,12 +20,12 @@ class Spectrum(NamedTuple):
 MOST_SIZE = 16  # Beyond this, torch's matrix products and LAPACK are as fast.
 
 
-def is_small(rows: Tensor, *_: Any) -> bool:
-    """For a tensor whose last axis has the matrices' size."""
+def fits_stack(rows: Tensor, *_: Any) -> bool:
+    """Whether a Numba kernel has room for matrices of the size of the last axis."""
     return rows.shape[-1] <= MOST_SIZE
 
 
-@with_kernels("numba", when=is_small)
+@with_kernels("numba", when=fits_stack)
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """For symmetric float64 matrices whose entries are below 1e301."""
     return torch.linalg.eigh(matrix)

@@ -1,6 +1,6 @@
 """The angle of a Saw law, by adaptive quadrature.
 
-A call finds panels for each row of parameters without autograd (`start`, `partition`). It then
+A call finds panels for each row of parameters without autograd (`partition`). It then
 evaluates `log_g` once more at fixed nodes, and derivatives pass through that alone (`table`).
 """
 
@@ -13,7 +13,8 @@ from torch import Generator, Tensor
 
 from .._core.gradients import nan_unless, replace_rows
 from .._core.op import draw_uniform
-from .._symmetric.marginal import Marginal, Moments, log_sine, log_zero
+from .._symmetric.density import differentiable_log_sine
+from .._symmetric.marginal import Marginal, Moments, log_zero
 from .._symmetric.tails import from_t
 from .._tensors.geometry import broadcast_shape
 from .._tensors.precision import to_widest
@@ -201,7 +202,7 @@ def cosine_moments(table: Integrals) -> Tensor:
         excess = near.log_ratio.expm1()
         excess = excess - (near.weights * excess).sum(0)  # This mean is 0 but for rounding.
         mean = (near.weights * cosine * excess).sum(0).where(near.applies, mean)
-    across = nodes.mean((2 * log_sine(nodes.y)).exp()) / (table.dim - 1)
+    across = nodes.mean((2 * differentiable_log_sine(nodes.y)).exp()) / (table.dim - 1)
     return torch.stack([mean, gap, nodes.mean((versine - gap).square()), across])
 
 
@@ -226,7 +227,7 @@ def mean_and_variance(table: Integrals, variable: int) -> Tensor:
 
 def mean_log_sine(table: Integrals) -> Tensor:
     nodes = _nodes(table)
-    return nodes.mean(log_sine(nodes.y))[None]
+    return nodes.mean(differentiable_log_sine(nodes.y))[None]
 
 
 def _nodes(table: Integrals) -> _Nodes:

@@ -35,9 +35,8 @@ LAST_TWO = _flat(_SERIES[-2:])
 MEAN_AND_LAST_TWO = _flat(_INTEGRAL.sum(0), _SERIES[-2:])  # The mean is Clenshaw and Curtis's.
 # A term of degree n bulges by up to about (n / 8)^2 of its coefficient between two nodes.
 BULGES = _flat((np.arange(2, CHEBYSHEV_NODES)[:, None] / 8) ** 2 * _SERIES[2:])
-DENSITY_AND_INTEGRAL = _flat(
-    _SERIES, np.zeros(CHEBYSHEV_NODES), _INTEGRAL
-)  # both of one degree more
+# The zeros give the density as many terms as its integral.
+DENSITY_AND_INTEGRAL = _flat(_SERIES, np.zeros(CHEBYSHEV_NODES), _INTEGRAL)
 
 
 def chebyshev_nodes(start: Tensor, end: Tensor) -> Tensor:

@@ -68,9 +68,8 @@ class Profile(NamedTuple):
     def _call(self, cosine: Tensor) -> Tensor:
         if self.is_valid is None:
             return to_widest(self.log_g(self.k * cosine))
-        return to_widest(self.log_g(self.k * cosine.where(self.is_valid, 1))).where(
-            self.is_valid, 0
-        )
+        values = self.log_g(self.k * cosine.where(self.is_valid, 1))
+        return to_widest(values).where(self.is_valid, 0)
 
 
 def rows_of(log_g: LogG, k: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._backends.primitives import Real, entry, where
 from .._backends.tables import Table
-from .._core.gradients import nan_unless, replace_rows, scaled
+from .._core.gradients import multiply, nan_unless, replace_rows, scaled
 from .._core.op import Scalars, Vectors
+from .._tensors.geometry import direction_or_zero, dot
 from .._tensors.precision import to_widest, widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import can_read_values
@@ -17,8 +18,8 @@ from .families.common import DIM, LOG_AREA
 from .families.interface import UNBOUND, Family
 from .families.registry import family_for
 from .normalizer import term
-from .pairs import PairFormulas, PairOp
-from .parameters import Parameters, Polar
+from .pairs import PairFormulas, PairOp, zero_if_uniform
+from .parameters import SMOOTH_BELOW, Natural, Parameters, Polar, parameters
 from .versine import Versine
 
 family: Family = UNBOUND  # Binding replaces this.
@@ -38,6 +39,12 @@ def signed_versines(
     return torch.where(
         gaps > far, opposite.masked_fill_(opposite == 0, at_antipode), gaps, out=gaps
     )
+
+
+def differentiable_log_sine(y: Tensor) -> Tensor:
+    """-log cosh(y), with every derivative. `exp` is several times faster than `sinh`."""
+    root = (y / 2).exp()
+    return -torch.log1p((root - root.reciprocal()).square() / 2)
 
 
 def log_density_at(k: Tensor, statistic: Tensor, family: str, dim: int) -> Tensor:
@@ -73,8 +80,6 @@ def _log_prob_gradients(
 
 
 class FamilyLogProb(PairOp, name="FamilyLogProb"):
-    """The von Mises-Fisher distribution has its own, which also takes a natural parameter."""
-
     value: Vectors
     vector: Vectors
     k: Scalars
@@ -116,3 +121,44 @@ class FamilyLogProb(PairOp, name="FamilyLogProb"):
     def _versine_dtype(self) -> torch.dtype:
         """A girdle lies where the cosine, 1 minus the versine, is near 0."""
         return widest_dtype(self.value.device) if self._record().IS_AXIAL else self.dtype
+
+
+def _vmf_log_prob(
+    w: Real, k: Real, log_peak: Real, rule: Table, wrt_area: int, natural: int
+) -> Any:
+    return (log_peak - wrt_area * entry(rule, LOG_AREA) - k * zero_if_uniform(w, k, natural),)
+
+
+def _vmf_log_prob_gradients(
+    grad: Real, w: Real, k: Real, mean: Real, rule: Table, wrt_area: int, natural: int
+) -> Any:
+    slope = mean - zero_if_uniform(w, k, natural)
+    in_k, in_w = scaled(grad, slope), scaled(grad, 0 * slope - k)
+    return in_k, in_w, in_k, scaled(grad, 0 * slope - 1)
+
+
+class LogProb(PairOp, name="log_prob_LogProb"):
+    """Of the von Mises-Fisher family, which may have a natural parameter in place of `k`."""
+
+    value: Vectors
+    vector: Vectors
+    k: Scalars | None
+    wrt_area: bool
+    dtype: torch.dtype
+    formulas = PairFormulas(
+        ("log_peak", "mean"), _vmf_log_prob, ((0,),), _vmf_log_prob_gradients, ((1,),)
+    )
+
+    def parts(self) -> tuple[Tensor, list[Parameters], int, torch.dtype]:
+        return self.value, [parameters(self.vector, self.k)], int(self.wrt_area), self.dtype
+
+    def reference(self) -> Tensor:
+        law = parameters(self.vector, self.k)
+        polar = law.polar(SMOOTH_BELOW)
+        versines = Versine.apply(self.value, polar.vector, self.dtype)
+        density = polar.term("log_peak") - multiply(polar.k, versines)
+        if isinstance(law, Natural):
+            product = dot(direction_or_zero(self.value)[0], law.natural().nan_to_num(0, 0, 0))
+            smooth = product - law.term("log_partition")
+            density = torch.where(polar.k < SMOOTH_BELOW, smooth, density)
+        return density.to(self.dtype)

@@ -18,7 +18,7 @@ from .._tensors.precision import to_widest
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import can_read_values
 from .angle import draw_angle
-from .density import log_density_at
+from .density import differentiable_log_sine, log_density_at
 from .families.common import log_sine_integral
 from .families.registry import family_for
 from .normalizer import term
@@ -35,15 +35,9 @@ def log_zero(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).min / 8
 
 
-def log_sine(y: Tensor) -> Tensor:
-    """-log cosh(y), with every derivative. `exp` is several times faster than `sinh`."""
-    root = (y / 2).exp()
-    return -torch.log1p((root - root.reciprocal()).square() / 2)
-
-
 def log_uniform(y: Tensor, dim: int) -> Tensor:
     """The log-density of y under the uniform law."""
-    return (dim - 1) * log_sine(y) - log_sine_integral(dim)
+    return (dim - 1) * differentiable_log_sine(y) - log_sine_integral(dim)
 
 
 def log_constant(dim: int, log2_scale: int) -> float:
@@ -125,7 +119,7 @@ class Marginal:
         y, power = guarded_y(value, variable), self.dim - 1 - sine_power
         limit = y_limit(y.dtype)
         density, beyond = overshoot(self.log_density, power, y, limit)
-        density = density + power * log_sine(y.clamp(-limit, limit))
+        density = density + power * differentiable_log_sine(y.clamp(-limit, limit))
         density = density + beyond.masked_fill(density.isinf(), 0)
         return (density - log_constant(self.dim, log2_scale)).to(dtype)
 

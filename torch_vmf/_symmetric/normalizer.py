@@ -1,6 +1,6 @@
 """The terms of a family's normaliser. Each one's derivative is made of the others.
 
-`families.common.Terms` and `families.von_mises_fisher.Terms` name them. A concentration outside
+`families.common.Terms` and `families.vmf.Terms` name them. A concentration outside
 its family's range gives NaN in its own row.
 """
 

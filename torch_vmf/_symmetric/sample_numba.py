@@ -132,10 +132,8 @@ def _draw(
 ) -> int:
     t, normals, sums, flags = stack(np.float64, 1), allocate(out, size * dim + SPARE), new_gram(), 0
     scale, along, shorter, head = stack(out, 1), stack(out, 1), stack(out, 1), stack(out, 1)
-    every_loc, z = (
-        new_rows_of(centres, loc_layout),
-        Rows(normals, loc_layout, stack(np.int64, 1), normals),
-    )
+    every_loc = new_rows_of(centres, loc_layout)
+    z = Rows(normals, loc_layout, stack(np.int64, 1), normals)
     for i in range(size):
         z.offsets[i] = i * dim
     for first in range(start * block, min(stop * block, total), block):
@@ -153,11 +151,8 @@ def _draw(
             for i in range(0, group.count, LANES):
                 dots, loc_1 = gram_lanes(sums, i), get(head, i)
                 flags |= needs_rescaling(loc, dots.yy, group.count - i)
-                z_z, z_loc, loc_loc = (
-                    like(loc_1, dots.xx),
-                    like(loc_1, dots.xy),
-                    like(loc_1, dots.yy),
-                )
+                z_z, z_loc = like(loc_1, dots.xx), like(loc_1, dots.xy)
+                loc_loc = like(loc_1, dots.yy)
                 parts = reflection(
                     like(loc_1, get(t, done + i)), z_z, z_loc, loc_loc, loc_1, natural
                 )

@@ -130,10 +130,8 @@ def _draw(
     z_z = new_sums(model, DIM, COLUMNS)
     z_loc, loc_loc = z_z, z_z
     for start in tl.range(0, DIM, COLUMNS, loop_unroll_factor=UNROLL):
-        z, entries = (
-            _tangents(key, row, start, model, DIM, COLUMNS),
-            piece(loc, start, DIM, COLUMNS),
-        )
+        z = _tangents(key, row, start, model, DIM, COLUMNS)
+        entries = piece(loc, start, DIM, COLUMNS)
         z_z, z_loc, loc_loc = z_z + z * z, z_loc + z * entries, loc_loc + entries * entries
     z_z += 0 * loc_loc  # Gives these sums one layout among threads, or z would be drawn for each.
     z_z, z_loc, loc_loc = tl.sum(z_z, 1), tl.sum(z_loc, 1), tl.sum(loc_loc, 1)
@@ -145,10 +143,8 @@ def _draw(
     scale, along = like(model, parts.scale)[:, None], like(model, parts.along)[:, None]
 
     for start in tl.range(0, DIM, COLUMNS, loop_unroll_factor=UNROLL):
-        z, entries = (
-            _tangents(key, row, start, model, DIM, COLUMNS),
-            piece(loc, start, DIM, COLUMNS),
-        )
+        z = _tangents(key, row, start, model, DIM, COLUMNS)
+        entries = piece(loc, start, DIM, COLUMNS)
         is_head = start + tl.arange(0, COLUMNS)[None, :] == 0
         z = scale * tl.where(is_head, like(model, parts.head)[:, None], z)
         write_tile(out, row, exists, start, z + along * entries, DIM)
@@ -190,11 +186,8 @@ def _backward(
 ) -> None:
     """It works with the chord x - mu, whose sums keep their digits in float32 at small angles."""
     row, exists = program_rows(total, ROWS)
-    g_row, x_row, model = (
-        locate(row, layouts[0]),
-        locate(row, layouts[1]),
-        precision_of(out_loc, ROWS),
-    )
+    g_row, x_row = locate(row, layouts[0]), locate(row, layouts[1])
+    model = precision_of(out_loc, ROWS)
     loc = scaled_rows(centres, locate(row, layouts[2]), model, DIM, COLUMNS)
     inverse = over_length(squares(loc, DIM, COLUMNS))
 

@@ -37,7 +37,7 @@ from .._core.op import Gradients, Needs, Op, Scalars, scale_gradient
 from .._tensors.precision import widest_dtype
 from .._tensors.stop_gradient import stop_gradient
 from .angle import AngleDerivative
-from .density import log_density_at
+from .density import differentiable_log_sine, log_density_at
 from .families.common import (
     DIM,
     LOG_SINE_INTEGRAL,
@@ -308,7 +308,7 @@ class _AtValue(Op):
 def differentiable_log_density(k: Tensor, y: Tensor, family: str, dim: int) -> Tensor:
     """Of a finite y, with two derivatives."""
     inside, constant = y.clamp(-40, 40), rule_for(family, dim, y.dtype).values[LOG_SINE_INTEGRAL]
-    log_sine = -torch.log1p(2 * torch.sinh(inside / 2).square()) - (y - inside).abs()
+    log_sine = differentiable_log_sine(inside) - (y - inside).abs()
     statistic = family_for(family, dim).statistic(k, y)
     return (dim - 1) * log_sine + (log_density_at(k, statistic, family, dim) - constant)
 
@@ -354,9 +354,8 @@ class LogTail(Op, name="tails_LogTail"):
         at_end = self.y.isinf()
         y = self.y.masked_fill(at_end, 0)
         # This is the log of the slope. Far out it cancels, so it supplies only the derivatives.
-        logarithm = differentiable_log_density(
-            self.k, y, self.family, self.dim
-        ) - result.masked_fill(at_end, 0)
+        density = differentiable_log_density(self.k, y, self.family, self.dim)
+        logarithm = density - result.masked_fill(at_end, 0)
         grad_y = scale_gradient(grad, slope * (logarithm - stop_gradient(logarithm)).exp())
         if not needs[0]:
             return None, grad_y

@@ -96,10 +96,8 @@ def _plan_backward(has_radial: bool, natural: bool, *forms: Form) -> tuple[Launc
     vectors, scalars = forms[:2], forms[2:]
     shape, dim = joint_batch(*map(batch_of, vectors), *scalars), common_dim(*vectors)
     layouts = *(row_layout(v, shape) for v in vectors), *(describe(s, shape) for s in scalars)
-    dtypes, constants = (
-        [*[vectors[0].dtype] * 3, int, int],
-        (dim, group_size(dim), has_radial, natural),
-    )
+    dtypes = [*[vectors[0].dtype] * 3, int, int]
+    constants = (dim, group_size(dim), has_radial, natural)
     launch = _backward.plan(
         shape.numel(), dim / 3 + 3, dtypes, (layouts, *constants), dim_choice(dim, shape.numel())
     )
@@ -234,10 +232,8 @@ def _backward(
             dots, rest, pull = gram_lanes(sums, i), group.count - i, get(a, i)
             flags |= needs_rescaling(x, dots.xx, rest) | needs_rescaling(y, dots.yy, rest)
             radial = get(b, i) if has_radial else like(pull, 0)
-            over_x, over_y = (
-                over_length(dots.xx) if natural else 1 / sqrt(dots.xx),
-                over_length(dots.yy),
-            )
+            over_x = over_length(dots.xx) if natural else 1 / sqrt(dots.xx)
+            over_y = over_length(dots.yy)
             of_x, of_y = factors(pull, radial, dots.xy * over_x * over_y, over_x, over_y, natural)
             is_dropped = (of_x != of_x) & (pull == 0) & (radial == 0)
             drops |= any_true(is_dropped)

@@ -87,9 +87,9 @@ def unit(vector: Tensor) -> Tensor:
 def unit_and_length(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`direction_or_zero` where no derivative is wanted, and which rows have no direction."""
     vector, scale = _rescaled(vector)
-    root = row_dot(vector, vector).sqrt()
-    is_bad, lengths = (root / root).isnan(), root if scale is None else root * scale
-    return (vector / root).masked_fill(is_bad, 0), lengths.masked_fill(is_bad, 1), is_bad
+    norm = row_dot(vector, vector).sqrt()
+    is_bad, lengths = (norm / norm).isnan(), norm if scale is None else norm * scale
+    return (vector / norm).masked_fill(is_bad, 0), lengths.masked_fill(is_bad, 1), is_bad
 
 
 def direction_or_zero(vector: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,6 +97,11 @@ def direction_or_zero(vector: Tensor) -> tuple[Tensor, Tensor]:
     is_bad = unit_and_length(vector.detach())[2]
     vector = vector.masked_fill(is_bad, 1)
     return unit(vector).masked_fill(is_bad, 0), length(vector).masked_fill(is_bad, 1)
+
+
+def signed(axis: Tensor) -> Tensor:
+    """The end of an axis whose largest coordinate is positive."""
+    return axis * axis.gather(-1, axis.abs().argmax(-1, keepdim=True)).sign()
 
 
 def across(vector: Tensor, direction: Tensor) -> Tensor:
@@ -157,13 +162,13 @@ def is_pairwise(first: torch.Size, second: torch.Size) -> bool:
     return size > math.prod(first) and size > math.prod(second)
 
 
-def polar(vector: Tensor, shortest: float = 0.0) -> tuple[Tensor, Tensor]:
-    """The vector and its precise length; the first axis and 0 where it is too short.
+def unit_or_first_axis(vector: Tensor) -> Tensor:
+    """`unit`, but the first axis, with no gradient, where the squares underflow."""
+    short = length(vector.detach()) < math.sqrt(least_square(widest_dtype(vector.device)))
+    axis = first_axis(vector.shape[-1], vector.dtype, vector.device)
+    return unit(torch.where(short, axis, vector))
 
-    That is below `shortest`, or where its squares underflow. Such rows get no gradient.
-    """
-    short = length(vector.detach()) < max(
-        shortest, math.sqrt(least_square(widest_dtype(vector.device)))
-    )
-    vector = torch.where(short, first_axis(vector.shape[-1], vector.dtype, vector.device), vector)
-    return vector, length(vector).masked_fill(short, 0).squeeze(-1)
+
+def root(square: Tensor) -> Tensor:
+    """The square root, with a gradient of 0 at 0: NaN there would spread to the rest of a batch."""
+    return square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)

@@ -106,10 +106,14 @@ def at_least_float32(tensor: Tensor) -> Tensor:
     return cast(tensor, result_dtype(tensor.dtype))
 
 
+def to_float64(tensor: Tensor) -> Tensor:
+    """On the CPU if its device has none."""
+    return tensor.to(float64_device(tensor)).double()
+
+
 def in_float64(function: Callable[..., Any], *tensors: Tensor) -> Any:
-    """`function(*tensors)` in float64, on the CPU if their device has none, and cast back."""
-    like, device = tensors[0], float64_device(tensors[0])
-    results = function(*(tensor.detach().to(device).double() for tensor in tensors))
+    """`function` of the tensors after `to_float64`, with its results cast and moved back."""
+    like, results = tensors[0], function(*(to_float64(tensor.detach()) for tensor in tensors))
     back = lambda result: result.to(like.dtype).to(like.device).contiguous()
     return back(results) if isinstance(results, Tensor) else tuple(map(back, results))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.gradients import finite_rows, forbid_derivative, nan_unless
 from .._core.numerics import find_root
 from .._symmetric.normalizer import term, terms
-from .._tensors.geometry import broadcast_shape, unit, with_rank
+from .._tensors.geometry import broadcast_shape, signed, unit, with_rank
 from .._tensors.precision import in_float64
 from .._tensors.stop_gradient import stop_gradient
 from .data import (
@@ -119,11 +119,6 @@ def fit_axis(
     axis, k = axis.masked_fill(lacks[..., None], math.nan), k.masked_fill(lacks, math.nan)
     source, message = matrix[..., 0, :1], FitNatural.no_derivative
     return forbid_derivative(axis, source, message), forbid_derivative(k, source[..., 0], message)
-
-
-def signed(axis: Tensor) -> Tensor:
-    """The end of an axis whose largest coordinate is positive."""
-    return axis * axis.gather(-1, axis.abs().argmax(-1, keepdim=True)).sign()
 
 
 def principal_axes(

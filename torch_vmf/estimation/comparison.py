@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core import validation
-from .._tensors.geometry import across, dot, polar, unit, with_rank
+from .._tensors.geometry import across, dot, unit, unit_or_first_axis, with_rank
 from .._tensors.precision import in_float64, result_dtype
 from .data import ArrayLike, Points, Shard, chunks, read_shard, refuse
 from .degrees import MOST_ROWS, box_ratios, centred, subsamples, sum_of_squared_products, tangents
@@ -104,7 +104,7 @@ def _nearest_ray(directions: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Ten
     v = in_float64(torch.linalg.eigh, gram)[1][..., -1].abs()
     w = (v * sizes)[..., None, :]
     distance = across(sizes, v).square().sum(-1) + (w @ versines @ w.mT)[..., 0, 0]
-    return distance, v, unit(polar((w @ directions)[..., 0, :])[0])
+    return distance, v, unit_or_first_axis((w @ directions)[..., 0, :])
 
 
 def _variance_along(x: Points, sample: Resultant, axis: Tensor) -> Tensor:

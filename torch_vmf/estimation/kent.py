@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.op import Matrices, Op, Vectors
 from .._quadratic.kent import LARGEST, nan_if_invalid
 from .._quadratic.kent_fit import newton_step
-from .._tensors.geometry import across, polar, row_dot, unit
+from .._tensors.geometry import across, row_dot, unit, unit_or_first_axis
 from .._tensors.precision import in_float64
 from .._tensors.stop_gradient import stop_gradient
 from .axis import mean_and_scatter
@@ -74,7 +74,7 @@ def _starts(mean: Tensor, covariance: Tensor) -> Tensor:
     """
     eye = torch.eye(3, dtype=mean.dtype, device=mean.device)
     g1 = torch.cat([mean, across(mean, eye[2]), eye[:2].expand(len(mean), 2, 3)], -2)
-    g1 = unit(polar(g1.where(row_dot(g1, mean) >= 0, -g1))[0])
+    g1 = unit_or_first_axis(g1.where(row_dot(g1, mean) >= 0, -g1))
     g2 = unit(across(eye[g1.abs().argmin(-1)], g1))
     g3 = torch.linalg.cross(g1, g2)
 

@@ -12,7 +12,7 @@ from .._core.op import is_differentiated
 from .._core.rows import Length
 from .._symmetric.normalizer import solve_concentration
 from .._symmetric.versine import versine
-from .._tensors.geometry import first_axis, with_rank
+from .._tensors.geometry import first_axis, root, with_rank
 from .._tensors.precision import to_widest
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import all_true, can_read_values, has_values, is_plain
@@ -228,9 +228,9 @@ def _corrected_concentration(dim: int, length: Tensor, gap: Tensor, size: Tensor
     # unbiased for A^2.
     square = ((size * length.square() - 1) / (size - 1)).clamp(min=0)
     complement = (gap * (1 + length) * size / (size - 1)).clamp(max=1)
-    ratio = square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)
-    root = solve_concentration(dim, ratio, complement / (1 + ratio))
-    # For tight points the root is k f / chi2(f), whose mean is k f / (f - 2), or infinite for
+    ratio = root(square)
+    k = solve_concentration(dim, ratio, complement / (1 + ratio))
+    # For tight points that is k f / chi2(f), whose mean is k f / (f - 2), or infinite for
     # f <= 2. That excess fades with A^2.
     freedom = ((dim - 1) * (size - 1)).clamp(min=3)
-    return root * (1 - 2 * square / freedom)
+    return k * (1 - 2 * square / freedom)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core.gradients import limit_derivatives
-from .._tensors.geometry import across, dot, unit, with_rank
+from .._tensors.geometry import across, dot, root, signed, unit, with_rank
 from .._tensors.precision import result_dtype
-from .axis import principal_axes, signed, weight_shares
+from .axis import principal_axes, weight_shares
 from .data import ArrayLike, Points, as_points, chunks, read_shard
 from .degrees import degrees_of, scatter_degrees, subsamples
 from .quantile import f_quantile
@@ -50,7 +50,7 @@ class Summary:
         It is infinite where R = 0, and for a single point.
         """
         _, length, _, sine_square, size = self._sample
-        error = _root(sine_square / size) / length
+        error = root(sine_square / size) / length
         return error.masked_fill((length == 0) | (size <= 1), math.inf).to(self._dtype)
 
     @property
@@ -85,7 +85,7 @@ class Summary:
         # The mean could be zero if its error reaches that far, across the mean or along it.
         along = gap * (1 + length) - sine_square
         fixed = (reach * torch.maximum(sine_square, along) < length**2) & (size > 1)
-        sine = _root(torch.where(fixed, reach * sine_square, 0)) / torch.where(fixed, length, 1)
+        sine = root(torch.where(fixed, reach * sine_square, 0)) / torch.where(fixed, length, 1)
         return torch.where(fixed, sine.asin(), math.pi).to(self._dtype)
 
 
@@ -224,8 +224,3 @@ def _listing(summary: object, names: tuple[str, ...]) -> str:
 def _check_level(level: float) -> None:
     if not isinstance(level, numbers.Real) or not 0 < level < 1:
         raise ValueError(f"level must be a number between 0 and 1, but is {level!r}")
-
-
-def _root(square: Tensor) -> Tensor:
-    """The square root, with gradient 0 at 0: NaN there would spread to the rest of a batch."""
-    return square.masked_fill(square == 0, 1).sqrt().masked_fill(square == 0, 0)

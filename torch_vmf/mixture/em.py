@@ -289,15 +289,11 @@ def norms(sums: Tensor) -> Tensor:
 def cosines(data: Dataset, vectors: Tensor, rows: slice = slice(None)) -> Tensor:
     """Of these rows with unit vectors or axes, of shape (K, rows) and in the vectors' dtype."""
     first, last, _ = rows.indices(len(data.x))
-    size, scales = (
-        chunk_rows(vectors.device, row_size(data.x) + len(vectors)),
-        data.scales[rows].to(vectors.dtype),
-    )
+    size = chunk_rows(vectors.device, row_size(data.x) + len(vectors))
+    scales = data.scales[rows].to(vectors.dtype)
     found = vectors.new_empty((len(vectors), last - first))
     for start in range(0, last - first, size):
-        x, part = (
-            data.x[first + start : min(first + start + size, last)],
-            slice(start, start + size),
-        )
+        x = data.x[first + start : min(first + start + size, last)]
+        part = slice(start, start + size)
         torch.mul(project(x.to(vectors.dtype), vectors), scales[part], out=found[:, part])
     return found.abs_() if data.is_axial else found

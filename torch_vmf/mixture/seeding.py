@@ -88,8 +88,7 @@ def _spread(data: Dataset, count: int, trials: int, draws: Draws) -> Tensor:
     for index in range(count):
         candidates = draw_directions(data, weights * distances, trials if index else 1, draws)
         outcomes = (1 - cosines(data, candidates.to(dtype))).clamp_(min=torch.finfo(dtype).eps)
-        best = data.ranks.sum(
-            (outcomes.clamp_(max=distances) @ rounded_weights).to(weights)
-        ).argmin()
+        totals = outcomes.clamp_(max=distances) @ rounded_weights
+        best = data.ranks.sum(totals.to(weights)).argmin()
         seeds[index], distances = candidates[best], outcomes[best]
     return seeds

@@ -78,10 +78,8 @@ def three_uniforms(one: Any, two: Any, model: Any) -> Any:
 
 def four_uniforms(seed: int, index: Any, round: int) -> tuple[Real, Real, Real, Real]:
     """In float64. Where the last goes unused, the compiler drops its counter."""
-    (one, two), last = (
-        philox(seed, index, 2 * round),
-        _double(philox(seed, index, 2 * round + 1)[0]),
-    )
+    one, two = philox(seed, index, 2 * round)
+    last = _double(philox(seed, index, 2 * round + 1)[0])
     u, v, w = three_uniforms(one, two, last)
     return u, v, w, last
 

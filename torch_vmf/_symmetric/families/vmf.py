@@ -189,9 +189,8 @@ def _debye_derivatives(
     h0 = square * (2 * g0 + g1) - (g0 + g1)
     h1 = square * (4 * (g0 + g1) + g2) - (g1 + g2)
     leading = p * over_sum
-    return leading - h0 * over_r2, (
-        (2 * h0 + h1) * over_r2 - leading * (2 - v * over_sum)
-    ) * over_r2
+    second_over_k = ((2 * h0 + h1) * over_r2 - leading * (2 - v * over_sum)) * over_r2
+    return leading - h0 * over_r2, second_over_k
 
 
 def _recur_down(v: Real, k: Real, a_over_k: Real, excess: Real) -> tuple[Real, Real]:
@@ -282,7 +281,7 @@ def node(state: Any, share: Real) -> tuple[Real, Real, Real]:
 
 
 _DEBYE_TERMS = 12
-# For each dtype: the lowest order at which _TERMS terms are exact, and a negligible coefficient.
+# For each dtype: the lowest order at which those terms are exact, and a negligible coefficient.
 _LIMITS = {torch.float64: (24, 1e-19), torch.float32: (10, 1e-10)}
 
 
