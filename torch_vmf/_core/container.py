@@ -97,7 +97,7 @@ def unflatten(cls: Any, children: Iterable[Any], context: Context) -> Any:
     law, parts, (names, settings, validation) = cls.__new__(cls), list(children), context
     _assign(law, [*zip(names, parts, strict=True), *settings.items()])
     shape = _shape(parts[0]) if _is_part(parts[0]) else torch.Size()
-    law._batch_shape = shape[: len(shape) - cls._field_ranks()[names[0]]]
+    law._batch_shape = shape[: len(shape) - law._field_ranks()[names[0]]]
     law._validate_args = validation.value
     return law
 

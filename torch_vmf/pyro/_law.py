@@ -12,6 +12,7 @@ from pyro.distributions.torch_distribution import TorchDistributionMixin
 from torch import Tensor
 from torch.distributions import Distribution, register_kl
 
+from .._core import container
 from .._core.validation import joint_shape
 from ..matrix.constraints import frames
 from ._square_frames import FrameSupport
@@ -32,12 +33,38 @@ class _Ours(Distribution, TorchDistributionMixin):
         return MaskedDistribution(self, mask)  # type: ignore[arg-type]  # Pyro has no types.
 
 
-class Independent(dist.Independent, _Ours): ...
+class _Wrapper:
+    """What `container` needs, so that FSDP, DDP and `vmap` see the distribution inside."""
+
+    def expand(self: Any, batch_shape: Sequence[int], _instance: Any = None) -> Any:
+        """Torch asks for an instance where a class has an `__init__` of its own."""
+        return super().expand(batch_shape, _instance or object.__new__(type(self)))  # type: ignore[misc]
+
+    def _copy(self, instance: Any) -> Any:
+        vars(instance).update(vars(self))
+        return instance
+
+    def _settings(self: Any) -> dict[str, Any]:
+        apart = "_batch_shape", "_validate_args", *self._field_ranks()
+        return {name: value for name, value in vars(self).items() if name not in apart}
 
 
-class MaskedDistribution(dist.MaskedDistribution, _Ours): ...
+class Independent(_Wrapper, dist.Independent, _Ours):
+    __init__ = dist.Independent.__init__  # for `container` to wrap
+
+    def _field_ranks(self) -> dict[str, int]:
+        return {"base_dist": self.reinterpreted_batch_ndims}
 
 
+class MaskedDistribution(_Wrapper, dist.MaskedDistribution, _Ours):
+    __init__ = dist.MaskedDistribution.__init__
+
+    def _field_ranks(self) -> dict[str, int]:
+        return {"base_dist": 0} if isinstance(self._mask, bool) else {"base_dist": 0, "_mask": 0}
+
+
+container.register(Independent, ["base_dist"])
+container.register(MaskedDistribution, ["base_dist", "_mask"])
 torch.serialization.add_safe_globals([Independent, MaskedDistribution])
 
 
