@@ -16,7 +16,9 @@ import torch
 
 import torch_vmf as tv
 
-LACKS_TRACE = not hasattr(torch.jit, "trace")
+# Torch 2.16 has no TorchScript, without which Pyro 1.9.2 does not import.
+LACKS_TORCHSCRIPT = not hasattr(torch.jit, "trace")
+collect_ignore = ["in_pyro", "test_stored.py", "scripts/test_pyro_examples.py"] * LACKS_TORCHSCRIPT
 SHORT_RUN = ["test_gpu.py", "test_triton.py"]
 
 
@@ -31,7 +33,7 @@ def pytest_configure(config):
         "markers", "interpreted(**values): also under the interpreter, with these parameters"
     )
     config.addinivalue_line("markers", "on_device: runs on the GPU, if there is one")
-    config.addinivalue_line("markers", "traces: needs torch.jit.trace")
+    config.addinivalue_line("markers", "torchscript: needs torch.jit.trace, or Pyro")
     # Triton reads this once, when it is imported.
     os.environ["TRITON_INTERPRET"] = "1" if config.getoption("device") == "cpu" else "0"
     if is_short_run(config):
@@ -89,8 +91,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if needs_further_kernels(item):
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("traces"):
-            item.add_marker(pytest.mark.skipif(LACKS_TRACE, reason="torch 2.16 has no jit.trace"))
+        if item.get_closest_marker("torchscript"):
+            item.add_marker(pytest.mark.skipif(LACKS_TORCHSCRIPT, reason="needs TorchScript"))
         if item.get_closest_marker("interpreted") and not item.get_closest_marker("on_device"):
             raise pytest.UsageError(f"{item.nodeid} is `interpreted`, so it needs `on_device` too")
     if is_short_run(config):

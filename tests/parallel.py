@@ -12,17 +12,22 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_vmf as tv
-import torch_vmf.pyro as tvp
 
 HEADS = {
     "vmf": lambda out: tv.VonMisesFisher.from_direction(out[:, :3], out[:, 3].exp()),
     "one concentration": lambda out: tv.PowerSpherical.from_direction(out[:, :3], 2.0),
-    "pyro": lambda out: tvp.VonMisesFisher.from_natural(out[:, :3]),
     "mixture": lambda out: tv.VonMisesFisherMixture.from_direction(
         out[:, :2], out[:, 2:8].unflatten(1, (2, 3)), 3.0
     ),
     "bingham": lambda out: tv.Bingham(out.unflatten(1, (3, 3))),
 }
+if hasattr(torch.jit, "trace"):  # Pyro needs TorchScript.
+    from torch_vmf.pyro import VonMisesFisher
+
+    HEADS["pyro"] = lambda out: VonMisesFisher.from_natural(out[:, :3])
+    HEADS["masked event"] = lambda out: (
+        VonMisesFisher.from_natural(out[:, None, :3]).mask(out[:, 3:4] > 0).to_event(1)
+    )
 
 
 class Encoder(nn.Module):
@@ -43,7 +48,7 @@ class Scorer(nn.Module):
 
     def forward(self, law, prior, features):
         x = nn.functional.normalize(self.layer(features), dim=-1)
-        return (prior.log_prob(x) - law.log_prob(x)).mean()
+        return (prior.log_prob(x) - law.log_prob(x.view(-1, *law.event_shape))).mean()
 
 
 def train(head, wrap=lambda module: module, rows=slice(None)):

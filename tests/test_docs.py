@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import inspect
-import pkgutil
 import re
 import subprocess
 import sys
@@ -26,13 +25,19 @@ BLOCKS = {
     if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 }
 MODULES = [
-    module.name
-    for module in pkgutil.walk_packages(torch_vmf.__path__, "torch_vmf.")
-    if ">>>" in Path(importlib.util.find_spec(module.name).origin).read_text(encoding="utf-8")
+    ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    for path in sorted(ROOT.glob("torch_vmf/**/*.py"))
+    if ">>>" in path.read_text(encoding="utf-8")
 ]
 
 
-@pytest.mark.parametrize("page", BLOCKS)
+def cases(names):
+    return [
+        pytest.param(name, marks=[pytest.mark.torchscript] * ("pyro" in name)) for name in names
+    ]
+
+
+@pytest.mark.parametrize("page", cases(BLOCKS))
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -40,7 +45,7 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(block, page, "exec"), names)
 
 
-@pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("module", cases(MODULES))
 def test_docstrings(module):
     result = doctest.testmod(importlib.import_module(module), extraglobs={"torch": torch})
     assert result.attempted and not result.failed
@@ -57,12 +62,15 @@ def test_pages_pass_mypy(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", ["", ".special", ".constraints", ".matrix.constraints", ".plot", ".pyro", ".sklearn"]
+    "module",
+    cases(["", ".special", ".constraints", ".matrix.constraints", ".plot", ".pyro", ".sklearn"]),
 )
 def test_every_public_name_is_listed(module):
     module = importlib.import_module("torch_vmf" + module)
     names = {name for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
-    assert names <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text(encoding="utf-8")))
+    assert names <= set(
+        re.findall(r"`(\w+)`", (ROOT / "docs/choosing.md").read_text(encoding="utf-8"))
+    )
 
     documented = set()
     for page in ROOT.glob("docs/reference/*.rst"):
@@ -75,13 +83,13 @@ def test_every_public_name_is_listed(module):
     assert names <= documented
 
 
-def migration_recipe(pattern):
-    return re.search(pattern, (ROOT / "docs/migrating.md").read_text(encoding="utf-8"))[1]
+def recipe_of(pattern):
+    return re.search(pattern, (ROOT / "docs/recipes.md").read_text(encoding="utf-8"))[1]
 
 
 def test_the_recipe_for_ive_keeps_its_digits(dtype):
     z = torch.tensor([0.5, 1e3, min(1e8, torch.finfo(dtype).max)], dtype=dtype)
-    recipe = migration_recipe(r"\| `ive\(v, z\)` \| `(.*)` \|")
+    recipe = recipe_of(r"\| `ive\(v, z\)` \| `(.*)` \|")
     found = eval(recipe, {"special": torch_vmf.special, "v": 1.5, "z": z})
     with mp.workdps(30):
         exact = [float(mp.besseli(1.5, x) * mp.exp(-x)) for x in z.tolist()]
@@ -90,7 +98,7 @@ def test_the_recipe_for_ive_keeps_its_digits(dtype):
 
 def test_the_recipe_for_a_concentration_does_not_overflow(dtype):
     raw = torch.tensor([-12.0, -6.0, 0.0, 6.0], dtype=dtype)
-    found = eval(migration_recipe(r"\nconcentration = (.*)"), {"softplus": softplus, "raw": raw})
+    found = eval(recipe_of(r"\nconcentration = (.*)"), {"softplus": softplus, "raw": raw})
     assert found.tolist() == pytest.approx((softplus(raw.double()) ** -2).tolist(), rel=2e-6, abs=0)
     posterior = torch_vmf.VonMisesFisher.from_direction(torch.ones(4, 16, dtype=dtype), found)
     assert posterior.entropy().isfinite().all()

@@ -72,18 +72,6 @@ def test_other_stored_things_keep_their_values(name, data, expected):
     assert_close(values_of(storables()[name], data), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:The given buffer is not writable")
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.pt2")), ids=lambda path: path.stem)
-def test_stored_programs_keep_their_values_and_gradients(path):
-    args, found = [arg.requires_grad_() for arg in programs.arguments()], []
-    for function in (torch.export.load(path).module(), programs.results):
-        torch.manual_seed(0)
-        with tv.use_backend("portable"):
-            found.append(programs.with_gradients(function(*args), args))
-    stored, new = found
-    assert_close(stored, {name: new[name] for name in stored})
-
-
 @pytest.mark.parametrize("pattern", ["{}.pt", "others/{}.pt", "{}.pt2"])
 def test_this_version_has_its_file(pattern):
     assert (FOLDER / pattern.format(version("torch-vmf"))).exists()

@@ -98,7 +98,7 @@ def test_a_dropped_row_has_no_gradient(support, shape, padding):
 
 @supports
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
-@pytest.mark.traces
+@pytest.mark.torchscript
 def test_a_trace_serves_zeros_in_a_batch_of_another_size(support, shape):
     def change(x):
         y = biject_to(support)(x)

@@ -1,7 +1,7 @@
 """Torch sees the tensors in every law, and joins and reshapes laws as it does tensors."""
 
 import copy
-import dataclasses
+import importlib
 import inspect
 import io
 
@@ -12,35 +12,15 @@ from test_tensor_like import NAMES, build, gradients
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
+from walks import by_assigning, by_replacing
 
 import torch_vmf as tv
-import torch_vmf.pyro as tvp
 
 
 @pytest.fixture(autouse=True)
 def _portable():
     with tv.use_backend("portable"):  # Nothing here depends on the kernels.
         yield
-
-
-def by_replacing(function, value):
-    """How FSDP casts a module's arguments."""
-    if not dataclasses.is_dataclass(value):
-        return function(value) if isinstance(value, torch.Tensor) else value
-    names = [field.name for field in dataclasses.fields(value)]
-    changes = {name: by_replacing(function, getattr(value, name)) for name in names}
-    return dataclasses.replace(value, **changes)
-
-
-def by_assigning(function, value):
-    """How Lightning's `apply_to_collection` does."""
-    if not dataclasses.is_dataclass(value):
-        return function(value) if isinstance(value, torch.Tensor) else value
-    parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    new = copy.deepcopy(value, {id(part): part for part in parts.values()})
-    for name, part in parts.items():
-        setattr(new, name, by_assigning(function, part))
-    return new
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -161,8 +141,12 @@ def test_what_cannot_be_joined_is_named():
     assert torch.cat([tv.Saw(loc, 1.0, torch.asinh).detach() for _ in "ab"]).batch_shape == (4,)
 
 
-@pytest.mark.parametrize("base", [tv.VonMisesFisher, tvp.VonMisesFisher])
-def test_a_subclass_names_its_own_tensors(base):
+@pytest.mark.parametrize(
+    "module", ["torch_vmf", pytest.param("torch_vmf.pyro", marks=pytest.mark.torchscript)]
+)
+def test_a_subclass_names_its_own_tensors(module):
+    base = importlib.import_module(module).VonMisesFisher
+
     class Labelled(base, event_ranks={"label": 0}):
         def __init__(self, loc, label):
             super().__init__(loc, 5.0)

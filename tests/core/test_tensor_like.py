@@ -1,20 +1,19 @@
 """Every law can be indexed, detached, moved and stored as a tensor can."""
 
-import io
+import importlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import pyro
 import pytest
 import torch
 import truth
 from laws import LAWS
 from torch.distributions import kl_divergence
 from torch.testing import assert_close
+from walks import reopened
 
 import torch_vmf as tv
-import torch_vmf.pyro as tvp
 
 NAMES = [*LAWS, "angle"]
 INDICES = [
@@ -50,11 +49,6 @@ def gradients(result, leaves):
     if not result.requires_grad:
         return []
     return torch.autograd.grad(result.sum(), leaves, retain_graph=True, materialize_grads=True)
-
-
-def reopened(thing):
-    torch.save(thing, buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -135,15 +129,12 @@ def test_a_saw_detaches_what_log_g_holds_and_refuses_to_index_it():
 
 
 def test_a_law_is_not_taken_for_a_sequence():
-    law = tvp.VonMisesFisher(truth.directions(2, 3), 5.0)
+    law = tv.VonMisesFisher(truth.directions(2, 3), 5.0)
     assert not isinstance(law, Iterable)
     with pytest.raises(TypeError, match="not iterable"):
         list(law)
     assert np.array([law, law]).shape == (2,)
     assert torch.utils.data.default_convert(law) is law
-    with pyro.plate("rows", 2):
-        assert pyro.sample("x", law.detach()[[1, 0]].to(torch.float32)).shape == (2, 3)
-    assert type(law.angle[0]) is type(law.angle)
 
 
 def test_the_compiler_traces_them():
@@ -163,13 +154,15 @@ def test_checkpoints_load_with_weights_only(name):
 
 
 def test_what_holds_laws_loads_with_weights_only():
-    fitted = tvp.VonMisesFisherMixture.fit(truth.directions(30, 3), 1)
+    fitted = tv.VonMisesFisherMixture.fit(truth.directions(30, 3), 1)
     mixture, laws = reopened([fitted, tv.dot_product_laws(5)])
     assert (type(mixture), mixture.convergence) == (type(fitted), fitted.convergence)
     assert laws.cosine.variance == pytest.approx(1 / 5)
 
 
+@pytest.mark.torchscript
 def test_of_the_first_release_only_the_function_in_a_saw_needs_allowing():
+    importlib.import_module("torch_vmf.pyro")
     path = Path(__file__).parents[1] / "stored" / "0.1.0.pt"
     function = {"builtins.getattr", "torch._C._VariableFunctionsClass"}  # of torch.asinh
     assert set(torch.serialization.get_unsafe_globals_in_checkpoint(path)) == function

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import torch_vmf as tv
 
 pytestmark = [
-    pytest.mark.traces,
+    pytest.mark.torchscript,
     pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning"),
 ]
 

@@ -31,7 +31,13 @@ class Parsed(Exception):
 
 @pytest.mark.parametrize("accelerator", [None, torch.device("cuda")])
 @pytest.mark.parametrize(
-    "name", ["spherical_vae", "probabilistic_embeddings", "pose_uncertainty", "pyro_vae"]
+    "name",
+    [
+        "spherical_vae",
+        "probabilistic_embeddings",
+        "pose_uncertainty",
+        pytest.param("pyro_vae", marks=pytest.mark.torchscript),
+    ],
 )
 def test_networks_train_on_the_accelerator_by_default(name, accelerator, monkeypatch):
     example = importlib.import_module(f"examples.{name}")
