@@ -213,8 +213,8 @@ def cumulants(k: Real, b: Real, p: Any, q: Any, nodes: Table, order: int) -> Cum
 
 # What `terms` gives: the log-normalisers of the Gaussian's exponent and of Kent's own, the KL to
 # the uniform law, and the means of u, of the exponent's slope in b, of x_1, x_2^2 - x_3^2 and
-# 1 - x_1, and of the three squares in the statistic.
-_NAMES = "log log_partition kl u by_b mean oval versine uu x2x2 x3x3".split()
+# 1 - x_1, of the three squares in the statistic, and of u^2 plus twice the minor axis's square.
+_NAMES = "log log_partition kl u by_b mean oval versine uu x2x2 x3x3 squares".split()
 _SLOPES = {"log": "u by_b", "log_partition": "mean oval"}  # in k and in b
 
 
@@ -254,6 +254,7 @@ def _terms(
         s[1],
         x2,
         x3,
+        s[1] + 2 * where(b < 0, s[2], s[3]),
     )
 
 

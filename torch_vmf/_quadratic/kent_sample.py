@@ -308,12 +308,11 @@ def _azimuth_velocity(a: Real, t: Real, mean: Real, nodes: Table) -> Real:
 def _velocity(entries: Any, nodes: Table) -> Any:
     k, b, x1, swaps = entries[0], absolute(entries[1]), entries[2], entries[1] < 0
     x2, x3 = where(swaps, entries[4], entries[3]), where(swaps, entries[3], entries[4])
-    squares = entries[6] + 2 * where(swaps, entries[7], entries[8])
     square = x2 * x2 + x3 * x3
     w = clamp(where(x1 > 0, square / (1 + x1), 1 - x1), 0.0, 2.0)
     s = w * (2 - w) + 1e-37  # On the axis any azimuth will do.
     even, excess = _bessels(b * s)
-    w_k, w_b = _versine_velocity(k, b, w, entries[5], squares, nodes)
+    w_k, w_b = _versine_velocity(k, b, w, entries[5], entries[6], nodes)
     w_k, w_b = w_k / even, w_b / even
     t = absolute(x3) / (sqrt(square + 1e-37) + absolute(x2))
     spin = _azimuth_velocity(b * s, t, excess / even, nodes)
@@ -335,11 +334,11 @@ _VELOCITY = Elementwise(
     torch.float64,
     picks=range(6),
     stacked=True,
-    columns=(None, None, range(3), range(4)),
+    columns=(None, None, range(3), range(2)),
     packed=True,
     cost=500,
 )
 
 
 def along_parameters(k: Tensor, b: Tensor, x: Tensor) -> Tensor:
-    return _VELOCITY(k, b, x, evaluate("u uu x2x2 x3x3", 0, k, b))[0]
+    return _VELOCITY(k, b, x, evaluate("u squares", 0, k, b))[0]
