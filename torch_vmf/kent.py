@@ -150,10 +150,8 @@ class Kent(ExponentialDistribution, DistributionWithAngle, SphericalDistribution
     def mode(self) -> Tensor:
         """g1 or, of two modes, the one towards the major axis."""
         k, ovalness = to_widest(self.concentration), to_widest(self.ovalness)
-        parameters, is_valid = finite_rows(
-            torch.stack([k.where(k >= 0, math.nan), ovalness], -1), 1
-        )
-        k, ovalness = parameters.unbind(-1)
+        pairs, is_valid = finite_rows(torch.stack([k.where(k >= 0, math.nan), ovalness], -1), 1)
+        k, ovalness = pairs.unbind(-1)
         is_bimodal = 2 * ovalness.abs() > k
         cosine = k.where(is_bimodal, 0) / (2 * ovalness.abs()).where(is_bimodal, 1)
         sine = (1 - cosine**2).sqrt().where(is_bimodal, 0)

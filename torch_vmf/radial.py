@@ -61,8 +61,9 @@ class AngularDistribution(BaseDistribution):
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         """The same distribution with a larger batch shape."""
-        new = type(self).__new__(type(self)) if _instance is None else _instance
-        AngularDistribution.__init__(new, self.law.expand(batch_shape))
+        new = self._copy(_instance)
+        new.law = self.law.expand(batch_shape)
+        new._batch_shape = new.law.batch_shape
         return new
 
     def rsample(

@@ -19,7 +19,7 @@ from ._symmetric.parameters import Polar
 from ._symmetric.versine import versine
 from ._tensors.chunks import distinct
 from ._tensors.precision import to_widest
-from ._tensors.torch_internals import has_values
+from ._tensors.torch_internals import has_values, is_exporting_to_onnx
 
 # Where validation looks: at even steps, and at ever finer ones towards the three cosines at which
 # mass can gather.
@@ -102,7 +102,7 @@ class Saw(DirectedDistribution):
             )
 
     def _marginal(self, dtype: torch.dtype = torch.float64) -> TabulatedMarginal:
-        if torch.onnx.is_in_onnx_export():
+        if is_exporting_to_onnx():
             raise ValueError("a Saw cannot be exported to ONNX, which lacks ops of its quadrature")
         k = self._concentration
         if not is_differentiated(k):  # Rows that `expand` made share one table.

@@ -90,8 +90,8 @@ def test_values_match_eager_and_samples_follow_the_law(constructor, dim):
 
 
 def is_supported(name, method):
-    if (name, method) == ("mixture", "mode"):
-        return False
+    if method == "mode" and name in ("mixture", "saw"):
+        return name == "saw"
     if name in ("mixture", "stiefel"):
         return method not in ("sample", "rsample", "kl_to_other")
     if name in ("bingham", "rotations"):
@@ -146,14 +146,16 @@ def test_a_graph_is_right_at_another_batch_size(name, is_shared, names):
     ("name", "is_shared", "names"),
     [
         case(
-            name, methods=[m], mark="slow" if (name, m) == ("frames", "log_prob") else "exhaustive"
+            name,
+            methods=[m],
+            mark="slow" if name in ("frames", "saw") and m == "log_prob" else "exhaustive",
         )
         for name, names in table(supported=False)
         for m in names
     ],
 )
 def test_any_other_export_raises(name, is_shared, names):
-    with pytest.raises(torch.onnx.OnnxExporterError):
+    with pytest.raises(torch.onnx.OnnxExporterError, match="Saw cannot" if name == "saw" else None):
         torch.onnx.export(methods.program(name, names), methods.inputs(name, 5, is_shared))
 
 

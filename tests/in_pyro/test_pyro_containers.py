@@ -52,3 +52,11 @@ def test_wrappers_pass_through_vmap_and_expand(wrap):
     assert_close(law.log_prob(x), torch.stack([build(one).log_prob(x) for one in naturals]))
     larger = law.expand((7, *law.batch_shape))
     assert (type(larger), larger.batch_shape) == (type(law), (7, *law.batch_shape))
+
+
+def test_a_wrapper_keeps_the_settings_of_what_it_wraps():
+    angle = tvp.VonMisesFisher(truth.directions(2, 3), 5.0, False).angle.has_rsample_(False)
+    for law in angle.expand((4, 2)), tree_map(torch.clone, angle.to_event(1)):
+        assert not law.has_rsample and not law._validate_args
+    is_angle = lambda node: isinstance(node, type(angle))
+    assert tree_map(lambda _: None, angle.to_event(1), is_leaf=is_angle).base_dist is None

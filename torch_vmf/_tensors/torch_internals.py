@@ -127,6 +127,15 @@ def is_under_transform(gradient: Tensor) -> bool:
     return type(gradient) is Tensor and not _has_storage(gradient)
 
 
+def is_exporting_to_onnx() -> bool:
+    """Also in the exporter's second attempt, where Dynamo answers False for torch's own test."""
+    return torch.onnx.is_in_onnx_export()
+
+
+# `torch.compiler.assume_constant_result` does this, but imports Dynamo, which takes seconds.
+is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def compiler_saves_memory() -> bool:
     """Whether the graph being compiled may repeat any op in its backward pass, random or not."""
     if _is_transformed():  # `torch.func` refuses checkpoints.

@@ -51,6 +51,8 @@ class _Wrapper:
 
 class Independent(_Wrapper, dist.Independent, _Ours):
     __init__ = dist.Independent.__init__  # for `container` to wrap
+    # Pyro's setter writes to the distribution inside, which keeps its own setting in a pytree.
+    _validate_args = property(lambda self: self.base_dist._validate_args, lambda self, _: None)
 
     def _field_ranks(self) -> dict[str, int]:
         return {"base_dist": self.reinterpreted_batch_ndims}
