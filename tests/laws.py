@@ -99,8 +99,12 @@ def _watson(vector, scalar):
 
 
 def _bingham(vector, scalar):
-    """Its matrix is not symmetric, and all its eigenvalues but two tie."""
-    axis = normalize(vector, dim=-1)
+    """Its matrix is not symmetric, and all its eigenvalues but two tie.
+
+    Rounding then picks the eigenvectors, and with them a seed's samples. So the axis avoids
+    `normalize`, which rounds differently once it is decomposed.
+    """
+    axis = vector / (vector * vector).sum(-1, keepdim=True).sqrt()
     return tv.Bingham((scalar.exp()[..., None] * axis)[..., None] * axis.roll(1, -1)[..., None, :])
 
 
