@@ -85,7 +85,7 @@ def draw_y(table: Integrals, u: Tensor, are_many: bool) -> Tensor:
     edges, upper = table.partition.edges, u > 0.5
     edge = search(edges, y) + upper
     rule = table.rule(y, edges.gather(0, edge))
-    log_shares, log_density = table.weigh(-rule.y.tanh().flatten(0, 1))
+    log_shares, log_density = table.weigh(rule.cosines())
     inside = (log_density.reshape_as(rule.y) + rule.log_weights).exp().sum(0)
     shares = log_shares.exp()
     below, above = _sums_before(shares), _sums_before(shares.flip(0)).flip(0)

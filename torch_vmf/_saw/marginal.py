@@ -20,7 +20,7 @@ from .._tensors.geometry import broadcast_shape
 from .._tensors.precision import to_widest
 from .._tensors.torch_internals import can_read_values
 from .draws import MANY_DRAWS, draw_y, pieces_a_panel, quantile
-from .panels import CHEBYSHEV_NODES
+from .panels import CHEBYSHEV_NODES, flatten_nodes
 from .partition import Partition, partition
 from .profile import Profile, Scratch, by_chunks_of_rows
 from .table import GRADED_NODES, PLAIN_NODES, Integrals
@@ -232,7 +232,7 @@ def mean_log_sine(table: Integrals) -> Tensor:
 
 def _nodes(table: Integrals) -> _Nodes:
     rule = table.panel_rule()
-    y, log_weights = rule.y.flatten(0, 1), rule.log_weights.flatten(0, 1)
+    y, log_weights = flatten_nodes(rule.y), flatten_nodes(rule.log_weights)
     profile = table.profile.differentiable(-y.tanh()).clamp(min=log_zero(y.dtype))
     # At a large concentration `log_total` is rounded coarsely, so normalise once more.
     log_ratio = profile - table.partition.log_total

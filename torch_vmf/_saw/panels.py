@@ -44,6 +44,11 @@ def chebyshev_nodes(start: Tensor, end: Tensor) -> Tensor:
     return start.lerp(end, along_nodes(_UNIT_POINTS, start))
 
 
+def flatten_nodes(values: Tensor) -> Tensor:
+    """`values.flatten(0, 1)`, which torch 2.11 cannot export if a later axis is dynamic."""
+    return values.flatten().view(values.size(0) * values.size(1), *values.shape[2:])
+
+
 def weighted_sums(matrix: tuple[float, ...], values: Tensor) -> Tensor:
     """Weighted sums over the first axis, one for each row of the matrix."""
     weights = constant(matrix, values).view(-1, CHEBYSHEV_NODES)

@@ -11,7 +11,7 @@ from .._core.gradients import limit_derivatives
 from .._symmetric.marginal import log_uniform, log_zero, y_limit
 from .._tensors.stop_gradient import stop_gradient
 from .._tensors.torch_internals import can_read_values
-from .panels import search
+from .panels import flatten_nodes, search
 from .partition import Partition
 from .profile import Profile
 
@@ -29,6 +29,10 @@ class Rule(NamedTuple):
 
     y: Tensor
     log_weights: Tensor
+
+    def cosines(self) -> Tensor:
+        """At the nodes of all the intervals, along one axis."""
+        return -flatten_nodes(self.y).tanh()
 
     def log_integral(self, profile: Tensor) -> Tensor:
         return (profile.clamp(min=log_zero(profile.dtype)) + self.log_weights).logsumexp(0)
@@ -77,7 +81,7 @@ class Integrals(NamedTuple):
         before they are rounded to the dtype of a tensor that `log_g` closes over.
         """
         rule = self.panel_rule()
-        at_nodes = -rule.y.tanh().flatten(0, 1)
+        at_nodes = rule.cosines()
         # Weights that are formed from large logs do not quite sum to 1, which spoils derivatives.
         values = self.profile.differentiable(torch.cat([at_nodes, cosine]))
         values, count = values - self.partition.log_total, at_nodes.size(0)
@@ -102,7 +106,7 @@ class Integrals(NamedTuple):
     def log_tail(self, y: Tensor, panel: Tensor, upper: Tensor) -> Tensor:
         """Log of the mass above a point in a known panel where `upper`, else of that below it."""
         rule = self.rule(y, self.partition.edges.gather(0, panel + upper))
-        log_shares, log_density = self.weigh(-rule.y.tanh().flatten(0, 1))
+        log_shares, log_density = self.weigh(rule.cosines())
         inside = rule.log_integral(log_density.reshape_as(rule.y))
         return _log_add(inside, Tails.of(log_shares).at(panel + upper, upper))
 
